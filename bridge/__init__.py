@@ -1,0 +1,1 @@
+"""Train Hugging Face models on Megatron-Core."""

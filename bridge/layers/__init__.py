@@ -1,0 +1,1 @@
+"""What Megatron-Core leaves to Transformer Engine, on plain PyTorch."""

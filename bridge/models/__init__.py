@@ -1,0 +1,1 @@
+"""Hugging Face architectures on Megatron-Core's graphs."""

@@ -1,0 +1,1 @@
+"""Where each weight lives, and the stores that weights move between."""
