@@ -1,0 +1,105 @@
+"""The `dataset` section of a run's config."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridge.errors import BridgeError, did_you_mean
+
+FORMS = ("tokens", "messages", "sharegpt", "alpaca", "prompt_completion", "text")
+CHOICES = {
+    "type": ("auto", *FORMS, "indexed", "mock"),
+    "overlong": ("error", "truncate", "drop"),
+    "sample_by": ("line", "paragraph", "document"),
+}
+
+
+@dataclass(slots=True)
+class DatasetConfig:
+    path: str | None = None  # a file, folder, glob, .bin/.idx prefix or hub data set
+    type: str = "auto"  # the form of the records, `indexed` for .bin/.idx, or `mock` for random tokens
+    blend: list[Any] | None = None  # instead of path: [0.7, a, 0.3, b] or [[a, b], [0.7, 0.3]]
+    columns: dict[str, str] = field(default_factory=dict)  # other column names, such as {prompt: question}
+    sample_by: str = "line"  # one document of a text file: line, paragraph or document
+    subset: str | None = None  # of a hub data set
+    split: str = "train"  # of a hub data set
+    revision: str | None = None  # of a hub data set
+    chat_template: str | None = None  # a Jinja file, or its text; replaces the tokenizer's
+    overlong: str = "error"  # for samples longer than model.seq_length: error, truncate or drop
+    attend_across_documents: bool = False  # within a window of plain text
+    shuffle: bool = True
+    enable_in_batch_packing: bool = True  # several samples share a row; changes speed, not results
+    validation_path: str | None = None  # like path
+    validation_split: str | None = None  # of the hub data set in validation_path, or else in path
+    validation_fraction: float = 0.0  # the share of the samples that is held out instead
+    streaming: bool = False  # tokenise while training, with no cache
+    shuffle_buffer: int = 10_000  # records that a stream shuffles together
+    num_workers: int | None = None  # tokenising processes; by default one per core, up to 16
+    cache_dir: str | None = None  # for tokenised data; by default $HF_HOME/bridge
+
+    def check(self) -> None:
+        """Refuse values that are wrong, or that could not take effect."""
+        for key, choices in CHOICES.items():
+            if (value := getattr(self, key)) not in choices:
+                raise BridgeError(
+                    f"dataset.{key}={value} is not one of {', '.join(choices)}. {did_you_mean(value, choices)}"
+                )
+        mock = self.type == "mock"
+        if bool(self.path) + bool(self.blend) + mock != 1:
+            raise BridgeError(
+                "Name the training data in exactly one way: --data-path (dataset.path), dataset.blend, "
+                "or --dataset-type mock."
+            )
+        if not 0 <= self.validation_fraction < 1:
+            raise BridgeError("dataset.validation_fraction must be at least 0 and less than 1.")
+        if self.validation_fraction and (self.validation_path or self.validation_split or self.streaming):
+            raise BridgeError(
+                "dataset.validation_fraction does not go with dataset.validation_path, dataset.validation_split or "
+                "dataset.streaming. Remove it, and name the validation data with dataset.validation_path."
+            )
+        if self.validation_split and not (self.validation_path or self.path):
+            raise BridgeError("dataset.validation_split needs a hub data set in dataset.validation_path.")
+        if self.num_workers is not None and self.num_workers < 0:
+            raise BridgeError("dataset.num_workers must be 0 or more.")
+        if self.shuffle_buffer < 1:
+            raise BridgeError("dataset.shuffle_buffer must be 1 or more.")
+        if self.streaming and not self.path:
+            raise BridgeError("dataset.streaming reads dataset.path. Remove it for a blend or for mock data.")
+        if not self.streaming:
+            self.refuse("without dataset.streaming=true", "shuffle_buffer")
+        if mock:
+            self.refuse("on mock data", "attend_across_documents", "subset", "split", "revision")
+        self.weighted_paths()
+
+    def refuse(self, reason: str, *keys: str) -> None:
+        """Refuse any of these keys that the user has set."""
+        for key in keys:
+            if getattr(self, key) != getattr(DatasetConfig(), key):
+                raise BridgeError(f"dataset.{key} has no effect {reason}. Remove it.")
+
+    def weighted_paths(self) -> tuple[list[str], list[float] | None]:
+        """The training sources, and their weights if the user gave any."""
+        if not self.blend:
+            return [self.path] if self.path else [], None
+        blend = list(self.blend)
+        if len(blend) == 2 and isinstance(blend[0], list | tuple):
+            paths, weights = blend
+        elif _number(blend[0]) is None:
+            paths, weights = blend, None
+        else:
+            paths, weights = blend[1::2], blend[::2]
+        numbers = [_number(weight) or 0.0 for weight in weights] if isinstance(weights, list | tuple) else None
+        weighted = numbers and len(numbers) == len(paths) and all(0 < number < math.inf for number in numbers)
+        if not (paths and all(isinstance(path, str) for path in paths) and (weights is None or weighted)):
+            raise BridgeError(
+                f"dataset.blend={blend} needs one positive weight for each path. "
+                "Write it as [0.7, a, 0.3, b] or [[a, b], [0.7, 0.3]]."
+            )
+        return list(paths), numbers
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None

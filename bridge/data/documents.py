@@ -1,0 +1,120 @@
+"""Tokenised documents, laid end to end, and the samples that are cut from them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bridge.data.config import DatasetConfig
+from bridge.data.sample import IGNORED, Sample
+from bridge.errors import BridgeError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Documents:
+    tokens: np.ndarray
+    labels: np.ndarray | None  # unshifted; None for plain text
+    bounds: np.ndarray  # document i is tokens[bounds[i] : bounds[i + 1]]
+    origin: Callable[[int], str]
+    digest: str = ""
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def holding(self, token: int) -> int:
+        """The document that a token lies in."""
+        return int(np.searchsorted(self.bounds, token, side="right")) - 1
+
+    def check_vocabulary(self, start: int, stop: int, vocab_size: int) -> None:
+        for values, lowest in ((self.tokens, 0), (self.labels, IGNORED)):
+            if values is None:
+                continue
+            part = values[start:stop]
+            if len(wrong := np.flatnonzero((part < lowest) | (part >= vocab_size))):
+                raise BridgeError(
+                    f"{self.origin(self.holding(start + wrong[0]))}: token id {part[wrong[0]]} is outside the model's "
+                    f"vocabulary of {vocab_size}. Tokenise the data with this model's tokenizer."
+                )
+
+
+class Samples(Sequence[Sample]):
+    """Samples that are made when asked for."""
+
+    def __init__(self, size: int, make: Callable[[int], Sample]) -> None:
+        self.size, self.make = size, make
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(self.size)[index]
+        return [self.make(each) for each in chosen] if isinstance(chosen, range) else self.make(chosen)
+
+
+def cut_samples(documents: Documents, config: DatasetConfig, seq_length: int, vocab_size: int) -> Samples:
+    if documents.labels is None:
+        return _windows(documents, config.attend_across_documents, seq_length, vocab_size)
+    config.refuse("on samples that are not plain text", "attend_across_documents")
+    labels, overlong = documents.labels, _overlong(documents, config.overlong, seq_length)
+    dropped = overlong if config.overlong == "drop" else overlong[:0]
+    kept_before = dropped - np.arange(len(dropped))
+
+    def sample(index: int) -> Sample:
+        index += int(np.searchsorted(kept_before, index, side="right"))
+        start = int(documents.bounds[index])
+        stop = min(int(documents.bounds[index + 1]), start + seq_length)
+        documents.check_vocabulary(start, stop, vocab_size)
+        return Sample.from_labels(documents.tokens[start:stop], labels[start:stop], documents.origin(index))
+
+    return Samples(len(documents) - len(dropped), sample)
+
+
+def _overlong(documents: Documents, action: str, seq_length: int) -> np.ndarray:
+    step = 1 << 16
+    starts = range(0, len(documents), step)
+    found = np.concatenate(
+        [at + np.flatnonzero(np.diff(documents.bounds[at:][: step + 1]) > seq_length) for at in starts]
+    )
+    if len(found):
+        summary = (
+            f"{len(found)} of {len(documents)} samples are longer than model.seq_length={seq_length}; "
+            f"the first is {documents.origin(found[0])}."
+        )
+        if action == "error":
+            longest = (documents.bounds[found + 1] - documents.bounds[found]).max()
+            raise BridgeError(
+                f"{summary} Set model.seq_length={longest} to fit them, or dataset.overlong=truncate or drop."
+            )
+        logger.warning("%s They are %s.", summary, "dropped" if action == "drop" else "truncated")
+    return found
+
+
+def _windows(documents: Documents, attend_across: bool, seq_length: int, vocab_size: int) -> Samples:
+    """Each token but the first is a target in exactly one window, unless a stopped boundary lies before it."""
+    total = len(documents.tokens) - 1
+
+    def window(index: int) -> Sample:
+        start = index * seq_length
+        stop = min(start + seq_length, total)
+        documents.check_vocabulary(start, stop + 1, vocab_size)
+        inputs, targets = (np.array(documents.tokens[start + by : stop + by], dtype=np.int64) for by in (0, 1))
+        first, cuts = documents.holding(start), np.zeros(0, dtype=np.int64)
+        if not attend_across:
+            cuts = documents.bounds[first + 1 : documents.holding(stop) + 1] - start
+            targets[cuts - 1] = IGNORED
+        lengths = np.diff(np.unique([0, *cuts, len(inputs)]))
+        return Sample(inputs, targets, tuple(lengths.tolist()), documents.origin(first))
+
+    return Samples(-(-total // seq_length), window)
+
+
+def mock_samples(seq_length: int, vocab_size: int, seed: int) -> Samples:
+    def sample(index: int) -> Sample:
+        tokens = np.random.default_rng([seed % 2**64, index]).integers(vocab_size, size=seq_length + 1)
+        return Sample(tokens[:-1], tokens[1:].copy(), (seq_length,), f"mock:{index + 1}")
+
+    return Samples(1 << 20, sample)

@@ -1,0 +1,60 @@
+"""The order in which prepared samples are trained on."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bridge.data.sample import Sample
+from bridge.errors import BridgeError
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """One entry of a random permutation of range(size).
+
+    A Feistel network needs no table, so it costs no memory at any size, and no library update changes the order.
+    """
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(6):
+            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise) & mask)
+        if (index := left << half | right) < size:
+            return index
+
+
+def check_position(position: dict[str, Any], fits: bool) -> None:
+    if not fits:
+        raise BridgeError(
+            f"The saved data position {position} belongs to other data. "
+            "Restore the data and the dataset keys that the run had, or start a new run from its weights."
+        )
+
+
+class BlendedFeed:
+    """Draws from the source that is furthest behind its weight, as Megatron does. Each has epochs of its own."""
+
+    def __init__(self, sources: Sequence[Sequence[Sample]], weights: Sequence[float], seed: int | None) -> None:
+        self.sources, self.seed = sources, seed
+        self.shares = np.array(weights) / sum(weights)
+        self.taken = np.zeros(len(sources), dtype=np.int64)
+
+    def take(self, count: int) -> list[Sample]:
+        return [self._next() for _ in range(count)]
+
+    def _next(self) -> Sample:
+        which = int(np.argmax(self.shares * (self.taken.sum() + 1) - self.taken))
+        source = self.sources[which]
+        epoch, index = divmod(int(self.taken[which]), len(source))
+        self.taken[which] += 1
+        return source[index if self.seed is None else shuffled(index, len(source), f"{self.seed} {which} {epoch}")]
+
+    def position(self) -> dict[str, Any]:
+        return {"taken": self.taken.tolist()}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        check_position(position, len(position.get("taken", ())) == len(self.sources))
+        self.taken = np.array(position["taken"], dtype=np.int64)

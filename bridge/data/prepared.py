@@ -1,0 +1,121 @@
+"""Tokenises a source into flat arrays in the cache, which every rank then maps into memory."""
+
+import contextlib
+import hashlib
+import json
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from bridge.data.cache import Cache, digest_of
+from bridge.data.documents import Documents
+from bridge.data.encoder import Encoder
+from bridge.data.readers import file_format
+from bridge.data.records import Tokens
+from bridge.data.sources import Source
+from bridge.data.tokenizer import read_chat_template, tokenizer_files
+from bridge.data.workers import encode_batches, read_batches
+from bridge.errors import BridgeError
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1  # raise it when the same input would give other tokens, labels or files
+_ARRAYS = {"tokens": "<i4", "labels": "<i4", "bounds": "<i8", "places": "<i8"}
+
+
+class Survey:
+    """What is worth knowing about records as they go by."""
+
+    def __init__(self) -> None:
+        self.plain: bool | None = None
+        self.omitted: dict[str, list[int]] = {}  # what the template left out: how often, and the first document
+        self.count = 0
+
+    def add(self, tokens: Tokens, name: str, line: int) -> None:
+        if self.plain not in (None, tokens.labels is None):
+            raise BridgeError(
+                f"{name}:{line}: plain text and records with a loss mask cannot share a source. "
+                "Mend this record, or put the two kinds in separate files and name both in dataset.blend."
+            )
+        self.plain = tokens.labels is None
+        for what in tokens.omitted:
+            self.omitted.setdefault(what, [0, self.count])[0] += 1
+        self.count += 1
+
+
+def warn_of_omissions(omitted: dict[str, list[int]], documents: Documents) -> None:
+    for what, (count, first) in omitted.items():
+        logger.warning(
+            "The chat template leaves out %s in %d records, such as %s.", what, count, documents.origin(first)
+        )
+
+
+def source_key(source: Source, encoder: Encoder, budget: int | None = None) -> str:
+    """Names all that the tokens depend on, wherever it lies."""
+    config, cache = source.config, Cache(source.config)
+    content = cache.digest(source.files, budget) if source.files else [source.path, config.subset, config.split]
+    formats = [file_format(file) for file in source.files]
+    template = config.chat_template and read_chat_template(config.chat_template)
+    tokenizer = cache.digest(tokenizer_files(encoder.folder))
+    reading = (config.revision, config.type, dict(config.columns), config.sample_by)
+    return digest_of(_VERSION, content, formats, reading, tokenizer, template)
+
+
+def open_prepared(source: Source, encoder: Encoder, vocab_size: int) -> Documents:
+    entry = Cache(source.config).entry(source_key(source, encoder), lambda draft: _build(source, encoder, draft))
+    about = json.loads((entry / "about.json").read_text())
+    if any(not (entry / name).exists() or (entry / name).stat().st_size != n for name, n in about["bytes"].items()):
+        raise BridgeError(f"The cached data in {entry} is incomplete. Delete that folder, and it is built again.")
+    arrays = {name: np.memmap(entry / name, kind, "r") for name, kind in _ARRAYS.items() if about["bytes"][name]}
+    names, places = source.names, arrays["places"].reshape(-1, 2)
+    documents = Documents(
+        arrays["tokens"],
+        arrays.get("labels"),
+        arrays["bounds"],
+        lambda index: f"{names[places[index, 0]]}:{places[index, 1]}",
+        about["digest"],
+    )
+    documents.check_vocabulary(about["largest_at"], about["largest_at"] + 1, vocab_size)
+    warn_of_omissions(about["omitted"], documents)
+    return documents
+
+
+def _build(source: Source, encoder: Encoder, folder: Path) -> None:
+    batches = (batch for index, part in enumerate(source.parts()) for batch in read_batches(index, part))
+    survey, total, largest, largest_at = Survey(), 0, -1, 0
+    digests = {name: hashlib.sha256() for name in _ARRAYS}
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
+        progress = stack.enter_context(tqdm(desc=f"Tokenising {source.path}", unit=" records", delay=10, mininterval=2))
+
+        def append(name: str, values: Iterable[Any]) -> None:
+            data = np.asarray(values, dtype=_ARRAYS[name]).tobytes()
+            files[name].write(data)
+            digests[name].update(data)
+
+        append("bounds", [0])
+        for batch, encoded in stack.enter_context(contextlib.closing(encode_batches(encoder, batches))):
+            for line, tokens in encoded:
+                survey.add(tokens, batch.name, line)
+                used = tokens.ids if tokens.labels is None else np.maximum(tokens.ids, tokens.labels)
+                if used.max() > largest:
+                    largest, largest_at = used.max(), total + int(used.argmax())
+                total += len(tokens.ids)
+                append("tokens", tokens.ids)
+                append("labels", [] if tokens.labels is None else tokens.labels)
+                append("bounds", [total])
+                append("places", [batch.part, line])
+            progress.update(len(batch.records))
+    if not total:
+        raise BridgeError(f"{source.path} is empty: it holds no record to train on.")
+    about = {
+        "digest": digest_of([digests[name].hexdigest() for name in ("tokens", "labels", "bounds")]),
+        "bytes": {name: (folder / name).stat().st_size for name in _ARRAYS},
+        "largest_at": largest_at,
+        "omitted": survey.omitted,
+    }
+    (folder / "about.json").write_text(json.dumps(about))

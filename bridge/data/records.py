@@ -1,0 +1,208 @@
+"""Recognises the form of a record, and brings every kind of chat into the form of OpenAI messages."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bridge.data.sample import IGNORED
+
+type Record = dict[str, Any]
+
+# The first form that has its column in a record wins: Alpaca sets, for one, often carry a rendered `text` too.
+_FORM_BY_COLUMN = {
+    "input_ids": "tokens",
+    "messages": "messages",
+    "conversations": "sharegpt",
+    "instruction": "alpaca",
+    "completion": "prompt_completion",
+    "text": "text",
+}
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+}
+
+
+class BadRecord(Exception):
+    """What is wrong with a record. Whoever knows its file and line adds them."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Record]
+    tools: list[Record] | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray
+    labels: np.ndarray | None  # unshifted; None for plain text, which is cut into windows
+    omitted: tuple[str, ...] = ()  # what the chat template left out
+
+
+def parse_record(raw: Any, form: str, columns: dict[str, str]) -> Chat | Completion | Tokens | str:
+    record = _fields(raw, "a record")
+    renamed = {ours.lower(): record.pop(theirs.lower(), None) for ours, theirs in columns.items()}
+    if columns and all(value is None for value in renamed.values()):
+        raise BadRecord(f"dataset.columns names {list(columns.values())}, but the columns are {list(raw)}.")
+    record |= {name: value for name, value in renamed.items() if value is not None}
+    if form == "auto":
+        # Columns that the user has named say more than those that happen to be there.
+        forms = (form for names in (renamed, record) for column, form in _FORM_BY_COLUMN.items() if column in names)
+        form = next(forms, form)
+    match form:
+        case "tokens":
+            return _tokens(record)
+        case "text":
+            return _get(record, "text", str)
+        case "messages" | "sharegpt":
+            return _chat(record, _get(record, "messages" if form == "messages" else "conversations", list))
+        case "alpaca":
+            return _chat(record, _alpaca_turns(record))
+        case "prompt_completion" if isinstance(record.get("completion"), list):
+            prompt = [_fields(turn, "a message") | {"weight": 0} for turn in _get(record, "prompt", list)]
+            return _chat(record, prompt + record["completion"])
+        case "prompt_completion":
+            return Completion(_get(record, "prompt", str), _answer(record, "completion"))
+    raise BadRecord(
+        f"the columns {list(raw)} are of no known form. A record needs messages, conversations, instruction and "
+        "output, prompt and completion, text, or input_ids. Name yours with dataset.columns, as in "
+        "dataset.columns.prompt=question dataset.columns.completion=answer."
+    )
+
+
+def _fields(value: Any, what: str) -> Record:
+    if not isinstance(value, dict):
+        raise BadRecord(f"{what} must be an object with named fields, not {value!r:.60}.")
+    fields = {key.strip().lower(): item for key, item in value.items() if item is not None}
+    if len(fields) < sum(item is not None for item in value.values()):
+        raise BadRecord(f"two of the fields {list(value)} differ only in case or spaces. Remove one.")
+    return fields
+
+
+def _get(record: Record, key: str, kind: type, default: Any = None) -> Any:
+    value = record.get(key, default)
+    if value is None:
+        raise BadRecord(f"`{key}` is missing beside {list(record)}. Add it, or name its column with dataset.columns.")
+    if kind is not str and isinstance(value, str):  # CSV cells and many hub sets hold JSON as text
+        try:
+            value = json.loads(value) if value.strip() else kind()
+        except json.JSONDecodeError as error:
+            raise BadRecord(f"`{key}` must be valid JSON ({error.msg}), not {value!r:.60}.") from None
+    if not isinstance(value, kind):
+        expected = {str: "a string", list: "a list", dict: "an object"}[kind]
+        raise BadRecord(f"`{key}` must be {expected}, not {value!r:.60}.")
+    return value
+
+
+def _answer(record: Record, key: str) -> str:
+    if not (text := _get(record, key, str)):
+        raise BadRecord(f"`{key}` is empty. Fill it in, or remove the record.")
+    return text
+
+
+def _tokens(record: Record) -> Tokens:
+    if unread := [key for key in ("loss_mask", "seq_lengths") if key in record]:
+        raise BadRecord(f"`{unread[0]}` is not read. Give one sample a row, with {IGNORED} in `labels` for no loss.")
+    ids = np.array(_integers(record, "input_ids"))
+
+    def column(key: str, default: np.ndarray) -> np.ndarray:
+        values = np.array(_integers(record, key)) if key in record else default
+        if len(values) != len(ids):
+            raise BadRecord(f"there are {len(ids)} input_ids but {len(values)} {key}. Give one for each, unshifted.")
+        return values
+
+    ones = np.ones_like(ids)
+    labels = np.where(column("completion_mask", ones) * column("assistant_masks", ones), column("labels", ids), IGNORED)
+    real = column("attention_mask", ones) != 0
+    if not real.any():
+        raise BadRecord("`attention_mask` hides every token. Remove the record.")
+    ids, labels = ids[real], labels[real]
+    used = np.append(ids, labels[labels != IGNORED])
+    if len(wrong := used[(used < 0) | (used >= 2**31)]):
+        raise BadRecord(f"token id {wrong[0]} is outside the vocabulary. Only `labels` may hold {IGNORED}.")
+    return Tokens(ids.astype(np.int32), labels.astype(np.int32))
+
+
+def _integers(record: Record, key: str) -> list[int]:
+    values = _get(record, key, list)
+    if not values or not set(map(type, values)) <= {int, bool}:
+        raise BadRecord(f"`{key}` must be a list of one or more integers, not {values!r:.60}.")
+    return values
+
+
+def _alpaca_turns(record: Record) -> list[Record]:
+    question = "\n".join(filter(None, (_get(record, "instruction", str), _get(record, "input", str, ""))))
+    pairs = [*_get(record, "history", list, []), [question, _answer(record, "output")]]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRecord("`history` must be a list of [question, answer] pairs.")
+    return [{"role": ("user", "assistant")[side], "content": pair[side]} for pair in pairs for side in (0, 1)]
+
+
+def _chat(record: Record, turns: list[Any]) -> Chat:
+    if media := [key for key in ("image", "images", "video", "videos", "audios") if record.get(key)]:
+        raise BadRecord(f"`{media[0]}` cannot be used: only text is supported.")
+    messages = [_message(_fields(turn, "a message")) for turn in turns]
+    if not any(message["role"] == "assistant" for message in messages):
+        raise BadRecord("the chat has no assistant turn, so nothing to learn from. Add one, or remove the record.")
+    if (system := _get(record, "system", str, "")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    tools = _get(record, "tools" if "tools" in record else "functions", list, [])
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRecord("`tools` must be a list of objects.")
+    return Chat(messages, [_as_function(tool) for tool in tools] or None)
+
+
+def _message(turn: Record) -> Record:
+    speaker = str(turn.pop("role", turn.pop("from", ""))).strip().lower()
+    if speaker not in _ROLES:
+        raise BadRecord(f"a message's role must be system, user, assistant or tool, not {speaker!r}.")
+    if "value" in turn:
+        turn.setdefault("content", turn.pop("value"))
+    if speaker == "function_call":
+        text = str(turn.pop("content", ""))
+        turn["tool_calls"] = text if text.lstrip().startswith("[") else f"[{text}]"
+    if "function_call" in turn:
+        turn["tool_calls"] = [turn.pop("function_call")]
+    calls = [_tool_call(_fields(call, "a tool call")) for call in _get(turn, "tool_calls", list, [])]
+    turn.pop("tool_calls", None)  # templates ask whether the key is there
+    if calls:
+        turn["tool_calls"] = calls
+    for key in ("reasoning", "thinking"):
+        if key in turn:
+            turn.setdefault("reasoning_content", turn[key])
+    if isinstance(parts := turn.get("content"), list):
+        turn["content"] = "".join(_text_part(_fields(part, "a content part")) for part in parts)
+    elif isinstance(parts, dict) and _ROLES[speaker] == "tool":
+        turn["content"] = json.dumps(parts, ensure_ascii=False)
+    reasoning = _get(turn, "reasoning_content", str, "")
+    if turn.get("weight", 1) not in (0, 1):
+        raise BadRecord(f"a turn's `weight` must be 0 or 1, not {turn['weight']!r}.")
+    return turn | {"role": _ROLES[speaker], "content": _get(turn, "content", str, "" if calls or reasoning else None)}
+
+
+def _text_part(part: Record) -> str:
+    if part.get("type", "text") not in ("text", "input_text", "output_text"):
+        raise BadRecord(f"a content part of type {part['type']} cannot be used: only text is supported.")
+    return _get(part, "text", str)
+
+
+def _tool_call(call: Record) -> Record:
+    call = _as_function(call)
+    function = _get(call, "function", dict)
+    arguments = _get(function, "parameters" if "parameters" in function else "arguments", dict, {})
+    return call | {"function": {"name": _get(function, "name", str), "arguments": arguments}}
+
+
+def _as_function(tool: Record) -> Record:
+    return {"type": "function", **tool} if "function" in tool else {"type": "function", "function": tool}
