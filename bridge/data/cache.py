@@ -13,6 +13,7 @@ from filelock import FileLock
 from bridge.data.config import DatasetConfig
 from bridge.errors import BridgeError
 
+SAMPLED_BYTES = 1 << 28  # what is read up front of a file that is not tokenised up front
 _BLOCK = 1 << 16
 _CHEAP_BYTES = 1 << 25
 

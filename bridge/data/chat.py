@@ -14,7 +14,11 @@ from typing import Any
 from bridge.data.records import BadRecord, Chat, Record
 
 # Templates that print today's date get the one that Llama's fall back on, so that the tokens never change.
-_TODAY = datetime(2024, 7, 26)
+# It is a macro because transformers lets no function into a template.
+_DATE_CODES = {f"%{code}": datetime(2024, 7, 26).strftime(f"%{code}") for code in [*"aAbBdDeFHIjmMpSTyYzZ", "-d", "-m"]}
+_FIXED_DATE = "{%% macro strftime_now(text) %%}{{ text%s }}{%% endmacro %%}\n" % "".join(  # noqa: UP031
+    f" | replace{pair}" for pair in _DATE_CODES.items()
+)
 _MARK = "\ue000"
 _QUESTION = {"role": "user", "content": "?"}
 _MARKED_ANSWER = {"role": "assistant", "content": _MARK}
@@ -33,6 +37,7 @@ class ChatTemplate:
         added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in after_answer]
         first = min(added, key=lambda token: (after_answer.index(token), -len(token)), default=None)
         self.end_of_turn: str = first or after_answer.strip()
+        self.has_prompt = self._render([_QUESTION], None, prompt=True) != self._render([_QUESTION], None)
 
     def render(self, chat: Chat) -> tuple[str, list[tuple[int, int]], tuple[str, ...]]:
         """The text, its supervised spans, and the parts of the chat that the template left out."""
@@ -48,7 +53,8 @@ class ChatTemplate:
             if message["role"] != "assistant":
                 continue
             previous_end, (start, end) = end, self._span(whole, messages, tools, index)
-            if not previous_end <= start <= end:
+            text_elsewhere = message["content"] not in whole[start:end] and message["content"] in whole
+            if not previous_end <= start <= end or (text_elsewhere and _is_plain(message)):
                 raise BadRecord(_UNCLEAR)
             if message.get("weight", 1):
                 spans.append((start, end))
@@ -59,7 +65,7 @@ class ChatTemplate:
 
     def _span(self, whole: str, messages: list[Record], tools: Any, index: int) -> tuple[int, int]:
         start, exact = len(whole), False
-        if index:
+        if index and self.has_prompt:
             start, exact = self._locate(whole, self._render(messages[:index], tools, prompt=True))
         if not exact:  # DeepSeek's prompt opens a <think> that finished turns lack
             header = self._render([*messages[:index], _MARKED_ANSWER], tools).rpartition(_MARK)[0]
@@ -107,13 +113,20 @@ class ChatTemplate:
 
     def _render(self, messages: list[Record], tools: Any, prompt: bool = False) -> str:
         try:
+            template = _FIXED_DATE + self.tokenizer.get_chat_template(tools=tools)
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, strftime_now=_TODAY.strftime
+                messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRecord(
                 f"the chat template fails on this chat: {error}\nChange the record, or set dataset.chat_template."
             ) from error
+
+
+def _is_plain(message: Record) -> bool:
+    """Whether every template has to show this turn's content as it is."""
+    content = message["content"]
+    return "tool_calls" not in message and "</think>" not in content and content == content.strip()
 
 
 def _left_out(message: Record, turn: str) -> set[str]:

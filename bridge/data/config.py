@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from bridge.errors import BridgeError, did_you_mean
+from bridge.errors import BridgeError, require_at_least, require_choice
 
 FORMS = ("tokens", "messages", "sharegpt", "alpaca", "prompt_completion", "text")
 CHOICES = {
@@ -40,10 +40,9 @@ class DatasetConfig:
     def check(self) -> None:
         """Refuse values that are wrong, or that could not take effect."""
         for key, choices in CHOICES.items():
-            if (value := getattr(self, key)) not in choices:
-                raise BridgeError(
-                    f"dataset.{key}={value} is not one of {', '.join(choices)}. {did_you_mean(value, choices)}"
-                )
+            require_choice(f"dataset.{key}", getattr(self, key), choices)
+        require_at_least(0, {"dataset.num_workers": self.num_workers})
+        require_at_least(1, {"dataset.shuffle_buffer": self.shuffle_buffer})
         mock = self.type == "mock"
         if bool(self.path) + bool(self.blend) + mock != 1:
             raise BridgeError(
@@ -59,10 +58,6 @@ class DatasetConfig:
             )
         if self.validation_split and not (self.validation_path or self.path):
             raise BridgeError("dataset.validation_split needs a hub data set in dataset.validation_path.")
-        if self.num_workers is not None and self.num_workers < 0:
-            raise BridgeError("dataset.num_workers must be 0 or more.")
-        if self.shuffle_buffer < 1:
-            raise BridgeError("dataset.shuffle_buffer must be 1 or more.")
         if self.streaming and not self.path:
             raise BridgeError("dataset.streaming reads dataset.path. Remove it for a blend or for mock data.")
         if not self.streaming:

@@ -5,15 +5,17 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
-from bridge.data.cache import digest_of
+from bridge.data.cache import SAMPLED_BYTES, digest_of
 from bridge.data.config import DatasetConfig
-from bridge.data.documents import Documents, Samples, cut_samples, mock_samples
+from bridge.data.documents import Documents, Samples, cut_samples, mock_samples, require_supervision
 from bridge.data.encoder import Encoder
+from bridge.data.indexed import open_indexed
 from bridge.data.order import BlendedFeed, shuffled
-from bridge.data.prepared import open_prepared
+from bridge.data.prepared import open_prepared, source_key
 from bridge.data.readers import file_format
-from bridge.data.sample import IGNORED, Corpus, Sample
+from bridge.data.sample import Corpus, Sample
 from bridge.data.sources import Source, find_source
+from bridge.data.stream import StreamFeed
 from bridge.errors import BridgeError
 
 
@@ -36,17 +38,18 @@ def open_corpus(
     def prepare(source: Source) -> tuple[Samples, str]:
         documents = open_documents(source, tokenizer_folder, vocab_size, trust_remote_code)
         samples = cut_samples(documents, source.config, seq_length, vocab_size)
-        if not any((sample.targets != IGNORED).any() for sample in samples):
-            raise BridgeError(
-                f"{source.path} has no supervised token within model.seq_length={seq_length}. "
-                "Check its labels and turn weights, or raise model.seq_length."
-            )
+        require_supervision(samples.supervised(), source.path, seq_length)
         shaped = documents.labels is None or config.overlong != "error"  # else the length changes no sample
         return samples, digest_of(documents.digest, shaped and [seq_length, config.overlong])
 
     validation = [prepare(source)[0] for source in held_out]
     settings = (config.shuffle, config.attend_across_documents, float(config.validation_fraction))
-    # STREAM
+    if config.streaming:
+        encoder = Encoder(config, tokenizer_folder, trust_remote_code)
+        content = source_key(sources[0], encoder, SAMPLED_BYTES // max(1, len(sources[0].files)))
+        fingerprint = digest_of(content, seq_length, config.overlong, config.shuffle_buffer, settings)
+        stream = StreamFeed(sources[0], encoder, seq_length, vocab_size, order_seed)
+        return Corpus(stream, None, _chain(validation), fingerprint, streamed=True)
     mock = (mock_samples(seq_length, vocab_size, seed), digest_of("mock", seq_length, vocab_size))
     prepared = [prepare(source) for source in sources] or [mock]
     training = [samples for samples, _ in prepared]
@@ -62,7 +65,8 @@ def open_corpus(
 
 
 def open_documents(source: Source, tokenizer_folder: Path, vocab_size: int, trust_remote_code: bool) -> Documents:
-    # INDEXED
+    if source.indexed:
+        return open_indexed(source, vocab_size)
     return open_prepared(source, Encoder(source.config, tokenizer_folder, trust_remote_code), vocab_size)
 
 

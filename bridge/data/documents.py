@@ -35,9 +35,10 @@ class Documents:
                 continue
             part = values[start:stop]
             if len(wrong := np.flatnonzero((part < lowest) | (part >= vocab_size))):
+                origin = self.origin(self.holding(start + int(wrong[0])))
                 raise BridgeError(
-                    f"{self.origin(self.holding(start + wrong[0]))}: token id {part[wrong[0]]} is outside the model's "
-                    f"vocabulary of {vocab_size}. Tokenise the data with this model's tokenizer."
+                    f"{origin}: token id {part[wrong[0]]} is outside the model's vocabulary of {vocab_size}. "
+                    "Tokenise the data with this model's tokenizer."
                 )
 
 
@@ -53,6 +54,17 @@ class Samples(Sequence[Sample]):
     def __getitem__(self, index: Any) -> Any:
         chosen = range(self.size)[index]
         return [self.make(each) for each in chosen] if isinstance(chosen, range) else self.make(chosen)
+
+    def supervised(self) -> bool:
+        return any((sample.targets != IGNORED).any() for sample in self)
+
+
+def require_supervision(found: bool, path: str, seq_length: int) -> None:
+    if not found:
+        raise BridgeError(
+            f"{path} has no record with a supervised token within model.seq_length={seq_length}. "
+            "Check its labels and turn weights, or raise model.seq_length."
+        )
 
 
 def cut_samples(documents: Documents, config: DatasetConfig, seq_length: int, vocab_size: int) -> Samples:
@@ -82,7 +94,7 @@ def _overlong(documents: Documents, action: str, seq_length: int) -> np.ndarray:
     if len(found):
         summary = (
             f"{len(found)} of {len(documents)} samples are longer than model.seq_length={seq_length}; "
-            f"the first is {documents.origin(found[0])}."
+            f"the first is {documents.origin(int(found[0]))}."
         )
         if action == "error":
             longest = (documents.bounds[found + 1] - documents.bounds[found]).max()

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from bridge.data.cache import Cache, digest_of
 from bridge.data.documents import Documents
-from bridge.data.encoder import Encoder
+from bridge.data.encoder import Batch, Encoder
 from bridge.data.readers import file_format
 from bridge.data.records import Tokens
 from bridge.data.sources import Source
@@ -32,26 +32,21 @@ class Survey:
 
     def __init__(self) -> None:
         self.plain: bool | None = None
-        self.omitted: dict[str, list[int]] = {}  # what the template left out: how often, and the first document
-        self.count = 0
+        self.omitted: dict[str, tuple[int, int]] = {}  # what the template left out, and the first part and line
 
-    def add(self, tokens: Tokens, name: str, line: int) -> None:
+    def add(self, tokens: Tokens, batch: Batch, line: int) -> None:
         if self.plain not in (None, tokens.labels is None):
             raise BridgeError(
-                f"{name}:{line}: plain text and records with a loss mask cannot share a source. "
+                f"{batch.name}:{line}: plain text and records with a loss mask cannot share a source. "
                 "Mend this record, or put the two kinds in separate files and name both in dataset.blend."
             )
         self.plain = tokens.labels is None
         for what in tokens.omitted:
-            self.omitted.setdefault(what, [0, self.count])[0] += 1
-        self.count += 1
+            self.omitted.setdefault(what, (batch.part, line))
 
 
-def warn_of_omissions(omitted: dict[str, list[int]], documents: Documents) -> None:
-    for what, (count, first) in omitted.items():
-        logger.warning(
-            "The chat template leaves out %s in %d records, such as %s.", what, count, documents.origin(first)
-        )
+def warn_of_omission(what: str, origin: str) -> None:
+    logger.warning("The chat template leaves out %s, first at %s. See it with `bridge data show`.", what, origin)
 
 
 def source_key(source: Source, encoder: Encoder, budget: int | None = None) -> str:
@@ -62,11 +57,12 @@ def source_key(source: Source, encoder: Encoder, budget: int | None = None) -> s
     template = config.chat_template and read_chat_template(config.chat_template)
     tokenizer = cache.digest(tokenizer_files(encoder.folder))
     reading = (config.revision, config.type, dict(config.columns), config.sample_by)
-    return digest_of(_VERSION, content, formats, reading, tokenizer, template)
+    return digest_of(content, formats, reading, tokenizer, template)
 
 
 def open_prepared(source: Source, encoder: Encoder, vocab_size: int) -> Documents:
-    entry = Cache(source.config).entry(source_key(source, encoder), lambda draft: _build(source, encoder, draft))
+    key = f"v{_VERSION}-{source_key(source, encoder)}"
+    entry = Cache(source.config).entry(key, lambda draft: _build(source, encoder, draft))
     about = json.loads((entry / "about.json").read_text())
     if any(not (entry / name).exists() or (entry / name).stat().st_size != n for name, n in about["bytes"].items()):
         raise BridgeError(f"The cached data in {entry} is incomplete. Delete that folder, and it is built again.")
@@ -80,7 +76,8 @@ def open_prepared(source: Source, encoder: Encoder, vocab_size: int) -> Document
         about["digest"],
     )
     documents.check_vocabulary(about["largest_at"], about["largest_at"] + 1, vocab_size)
-    warn_of_omissions(about["omitted"], documents)
+    for what, (part, line) in about["omitted"].items():
+        warn_of_omission(what, f"{names[part]}:{line}")
     return documents
 
 
@@ -100,7 +97,7 @@ def _build(source: Source, encoder: Encoder, folder: Path) -> None:
         append("bounds", [0])
         for batch, encoded in stack.enter_context(contextlib.closing(encode_batches(encoder, batches))):
             for line, tokens in encoded:
-                survey.add(tokens, batch.name, line)
+                survey.add(tokens, batch, line)
                 used = tokens.ids if tokens.labels is None else np.maximum(tokens.ids, tokens.labels)
                 if used.max() > largest:
                     largest, largest_at = used.max(), total + int(used.argmax())

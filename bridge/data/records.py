@@ -100,7 +100,7 @@ def _get(record: Record, key: str, kind: type, default: Any = None) -> Any:
         except json.JSONDecodeError as error:
             raise BadRecord(f"`{key}` must be valid JSON ({error.msg}), not {value!r:.60}.") from None
     if not isinstance(value, kind):
-        expected = {str: "a string", list: "a list", dict: "an object"}[kind]
+        expected = {"str": "a string", "list": "a list", "dict": "an object"}[kind.__name__]
         raise BadRecord(f"`{key}` must be {expected}, not {value!r:.60}.")
     return value
 

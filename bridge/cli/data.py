@@ -1,0 +1,111 @@
+"""`bridge data show` and `bridge data prepare`."""
+
+import argparse
+import itertools
+from typing import TYPE_CHECKING, Any
+
+from bridge.cli import options
+from bridge.errors import BridgeError, require_at_least
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from bridge.data.sample import Sample
+
+_FLAGS = ("--hf-path", "--data-path", "--dataset-type")
+_MEASURED = 10_000  # samples; a stream's and a mock's statistics come from a tenth of that
+
+
+def add_commands(subparsers: Any) -> None:
+    parser = subparsers.add_parser("data", help="look at training data, or tokenise it ahead of a run")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    show = commands.add_parser("show", help="print samples with their supervised tokens marked, and their lengths")
+    show.add_argument("--samples", type=int, default=3, metavar="N", help="how many to print (default: 3)")
+    options.add_config_options(show, _FLAGS)
+    show.set_defaults(run=_show)
+
+    prepare = commands.add_parser("prepare", help="tokenise into the cache, and optionally into .bin/.idx files")
+    prepare.add_argument("--output", metavar="PREFIX", help="also write PREFIX.bin and PREFIX.idx")
+    prepare.add_argument("--overwrite", action="store_true", help="replace those files if they exist")
+    options.add_config_options(prepare, _FLAGS)
+    prepare.set_defaults(run=_prepare)
+
+
+def _show(args: argparse.Namespace) -> None:
+    import numpy as np
+    from rich.console import Console
+
+    from bridge.data.sample import IGNORED
+    from bridge.data.tokenizer import has_tokenizer, load_tokenizer
+    from bridge.training.inputs import describe_model, open_data
+
+    require_at_least(0, {"--samples": args.samples})
+    config = options.config_from(args)
+    model = describe_model(config)
+    assert model.folder is not None
+    corpus = open_data(config, model)
+    tokenizer = None
+    if args.samples and has_tokenizer(model.folder):
+        tokenizer = load_tokenizer(model.folder, trust_remote_code=config.model.trust_remote_code)
+    console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+    count = min(corpus.epoch_size, _MEASURED) if corpus.epoch_size else _MEASURED // 10
+    lengths, supervised = [], []
+    for index in range(count):
+        (sample,) = corpus.feed.take(1)
+        lengths.append(len(sample.inputs))
+        supervised.append(int((sample.targets != IGNORED).sum()))
+        if index < args.samples:
+            console.print(f"{sample.origin}: {lengths[-1]} tokens, {supervised[-1]} supervised", style="bold")
+            console.print(_marked(sample, tokenizer), end="\n\n")
+    if args.samples:
+        print("Supervised tokens are between ⟦ and ⟧.")
+    of = f" of {corpus.epoch_size:,}" if corpus.epoch_size else ""
+    print(f"{count:,}{of} training samples, with {len(corpus.validation):,} more for validation:")
+    for name, values in (("tokens", lengths), ("supervised", supervised)):
+        points = np.percentile(values, [0, 50, 90, 99, 100], method="higher")
+        figures = zip(("min", "median", "p90", "p99", "max", "total"), [*points, sum(values)], strict=True)
+        print(f"  {name:<12}" + "  ".join(f"{label} {int(value):,}" for label, value in figures))
+    if idle := supervised.count(0):
+        print(f"  {idle:,} samples have no supervised token.")
+
+
+def _marked(sample: "Sample", tokenizer: Any) -> "Text":
+    from rich.text import Text
+
+    from bridge.data.sample import IGNORED
+
+    # Each token beside the label that it is predicted as. A window's last target lies beyond its inputs.
+    pairs = zip([*sample.inputs.tolist(), IGNORED], [IGNORED, *sample.targets.tolist()], strict=True)
+    text = Text()
+    for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORED):
+        ids = [pair[supervised] for pair in run if pair[supervised] != IGNORED]
+        piece = tokenizer.decode(ids) if tokenizer else "".join(f" {each} " for each in ids)
+        text.append(f"⟦{piece}⟧" if supervised else piece, style="bold green" if supervised else "dim")
+    return text
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    from bridge.data.cache import Cache
+    from bridge.data.corpus import open_documents
+    from bridge.data.indexed import output_files, write_indexed
+    from bridge.data.sources import find_source
+    from bridge.training.inputs import describe_model, open_data
+
+    config = options.config_from(args)
+    dataset = config.dataset
+    dataset.check()
+    if dataset.streaming or dataset.type == "mock":
+        raise BridgeError("Streamed and mock data are not prepared. Remove dataset.streaming or --dataset-type mock.")
+    if args.output is None:
+        corpus = open_data(config)
+        size = f" An epoch has {corpus.epoch_size:,} samples." if corpus.epoch_size else ""
+        print(f"Training will find the data in dataset.cache_dir={Cache(dataset).folder}.{size}")
+        return
+    dataset.refuse("with --output", "blend", "validation_path", "validation_split", "validation_fraction", "overlong")
+    files, source = output_files(args.output, args.overwrite), find_source(str(dataset.path), dataset)
+    model = describe_model(config)
+    assert model.folder is not None
+    documents = open_documents(source, model.folder, model.config["vocab_size"], config.model.trust_remote_code)
+    write_indexed(documents, *files, model.config["vocab_size"])
+    print(f"Wrote {len(documents):,} documents with {len(documents.tokens):,} tokens to {files[0]} and {files[1]}.")

@@ -1,0 +1,97 @@
+"""Megatron's .bin/.idx files."""
+
+import json
+import struct
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bridge.data.cache import SAMPLED_BYTES, Cache, digest_of, flush_to_disk, spread_blocks
+from bridge.data.documents import Documents
+from bridge.data.sources import Source
+from bridge.errors import BridgeError
+
+
+def open_indexed(source: Source, vocab_size: int) -> Documents:
+    """The tokens are read in place. What Megatron-Core makes of the index is cached, since importing it is slow."""
+    (data, index), cache = source.files, Cache(source.config)
+    digest = digest_of("indexed", cache.digest([data], SAMPLED_BYTES), cache.digest([index]))
+    entry = cache.entry(digest, lambda draft: _read_index(data, index, draft))
+    about = json.loads((entry / "about.json").read_text())
+    tokens, bounds = np.memmap(data, about["dtype"], "r"), np.memmap(entry / "bounds", "<i8", "r")
+    documents = Documents(tokens, None, bounds, lambda document: f"{data}:{document + 1}", digest)
+    for extreme in about["extremes"]:
+        documents.check_vocabulary(extreme, extreme + 1, vocab_size)
+    return documents
+
+
+def _read_index(data: Path, index: Path, folder: Path) -> None:
+    try:
+        dataset = _megatron().IndexedDataset(str(data.with_suffix("")), mmap=False)
+    except (AssertionError, ValueError, IndexError, struct.error) as error:
+        raise BridgeError(f"{index} is damaged or not a Megatron index ({error}). Prepare the data again.") from error
+    reader, size = dataset.index, data.stat().st_size
+    expected = int(reader.sequence_lengths.sum(dtype=np.int64)) * reader.dtype_size
+    if size != expected:
+        raise BridgeError(f"{data} has {size} bytes, but {index} describes {expected}. Copy or prepare both again.")
+    if not size:
+        raise BridgeError(f"{data} is empty: it holds no record to train on.")
+    with (folder / "bounds").open("wb") as file:
+        for start, stop in spread_blocks(len(reader.document_indices), None):
+            sequences = reader.document_indices[start:stop]  # a document may consist of several
+            pointers = np.where(sequences < len(reader), reader.sequence_pointers.take(sequences, mode="clip"), size)
+            file.write((pointers // reader.dtype_size).astype("<i8").tobytes())
+    tokens = np.memmap(data, reader.dtype, "r")
+    blocks = spread_blocks(len(tokens), SAMPLED_BYTES // reader.dtype_size)
+    places = [start + int(pick(tokens[start:stop])) for start, stop in blocks for pick in (np.argmin, np.argmax)]
+    extremes = [pick(places, key=lambda place: tokens[place]) for pick in (min, max)]
+    (folder / "about.json").write_text(json.dumps({"dtype": tokens.dtype.str, "extremes": extremes}))
+
+
+def output_files(prefix: str, overwrite: bool) -> tuple[Path, Path]:
+    prefix = prefix.removesuffix(".bin").removesuffix(".idx")
+    data, index = Path(f"{prefix}.bin").expanduser(), Path(f"{prefix}.idx").expanduser()
+    if not overwrite and (existing := [file for file in (data, index) if file.exists()]):
+        raise BridgeError(f"{existing[0]} exists. Choose another --output, or pass --overwrite.")
+    return data, index
+
+
+def write_indexed(documents: Documents, data: Path, index: Path, vocab_size: int) -> None:
+    if documents.labels is not None:
+        for start, stop in spread_blocks(len(documents.tokens), None):
+            if len(masked := np.flatnonzero(documents.labels[start:stop] != documents.tokens[start:stop])):
+                origin = documents.origin(documents.holding(start + int(masked[0])))
+                raise BridgeError(
+                    f"{origin} has a loss mask, which .bin/.idx files cannot hold. "
+                    "Leave out --output: training finds the tokens in dataset.cache_dir."
+                )
+    megatron = _megatron()
+    try:
+        data.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{data.stem}-", dir=data.parent) as folder:
+            drafts = Path(folder, "data"), Path(folder, "index")
+            builder = megatron.IndexedDatasetBuilder(str(drafts[0]), megatron.DType.optimal_dtype(vocab_size))
+            for document in range(len(documents)):
+                start, stop = documents.bounds[document : document + 2].tolist()
+                documents.check_vocabulary(start, stop, vocab_size)  # a larger id would wrap around in 16 bits
+                builder.add_document(documents.tokens[start:stop], [stop - start])
+            builder.finalize(str(drafts[1]))
+            for draft in drafts:
+                flush_to_disk(draft)
+            # The index comes last, so a pair is either whole or lacks it.
+            index.unlink(missing_ok=True)
+            drafts[0].replace(data)
+            drafts[1].replace(index)
+    except OSError as error:
+        raise BridgeError(f"{data} cannot be written: {error}. Choose another --output.") from error
+
+
+def _megatron() -> Any:
+    from bridge.runtime.megatron import import_quietly
+
+    import_quietly()
+    from megatron.core.datasets import indexed_dataset
+
+    return indexed_dataset

@@ -1,0 +1,163 @@
+"""Loss masks, under our own templates and the published ones."""
+
+import json
+import re
+
+import pytest
+
+from bridge.data.tokenizer import load_tokenizer
+from bridge.errors import BridgeError
+from tests.unit.data_fixtures import SHARED, TEMPLATE, bare_workspace, chat, workspace  # noqa: F401
+
+QWEN_CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+LLAMA_CALL = '{"name": "add", "parameters": {"a": 1}}'
+BAR = "\uff5c"
+DEEPSEEK_CALL = (
+    '<|tool▁calls▁begin|><|tool▁call▁begin|>function<|tool▁sep|>add\n```json\n{"a": 1}\n```<|tool▁call▁end|>'
+    "<|tool▁calls▁end|>"
+).replace("|", BAR)
+PUBLISHED = {  # the end of a turn, and the text of CALL
+    "DeepSeek-V3": (f"<{BAR}end▁of▁sentence{BAR}>", DEEPSEEK_CALL),
+    "Llama-3.1-70B-Instruct": ("<|eot_id|>", LLAMA_CALL),
+    "Llama-3.2-1B-Instruct": ("<|eot_id|>", LLAMA_CALL),
+    "Llama-4-Scout-17B-16E-Instruct": ("<|eot|>", "<|python_start|><|python_end|>" + LLAMA_CALL),
+    "Qwen2.5-7B-Instruct": ("<|im_end|>", QWEN_CALL),
+    "Qwen2.5-VL-7B-Instruct": ("<|im_end|>", None),
+    "Qwen3-8B": ("<|im_end|>", QWEN_CALL),
+    "Qwen3-VL-8B-Instruct": ("<|im_end|>", QWEN_CALL),
+}
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+NO_THOUGHT = "<think>\n\n</think>\n\n"
+published = pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")
+
+
+def use_published(bare, name):
+    template = (SHARED / "published" / name / "chat_template.jinja").read_text()
+    return bare.add_tokenizer(template, sorted(set(re.findall(rf"<[|{BAR}][\w▁]+[|{BAR}]>", template))))
+
+
+def last_turn(name, text):
+    """Qwen3 has to write its thoughts after the generation prompt, even empty ones."""
+    return NO_THOUGHT + text if name == "Qwen3-8B" else text
+
+
+@published
+def test_every_published_template_is_covered():
+    assert {file.parent.name for file in SHARED.glob("published/*/chat_template.jinja")} == set(PUBLISHED)
+
+
+@published
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_turns(bare, name):
+    space, end = use_published(bare, name), PUBLISHED[name][0]
+    weighted = chat("a", "b", "c", "d", "e", "f")
+    weighted["messages"][3]["weight"] = 0
+    greeting = {
+        "messages": [{"role": "system", "content": "Be kind."}, *chat("", "Hello", "Hi", "Yes?")["messages"][1:]]
+    }
+    cases = [
+        (chat("Say yes", "yes", "yes, again", "yes"), ["yes", "yes"]),
+        (chat(f"What is {end}?", f"It is {end}, no more", f"{end}{end}", "Twice"), [f"It is {end}, no more", "Twice"]),
+        (chat("HTML?", "<table>", "Größe 😀?", "<b>é</b>"), ["<table>", "<b>é</b>"]),
+        (weighted, ["b", "f"]),
+        (greeting, ["Hello", "Yes?"]),
+    ]
+    samples = space.epoch(space.write([record for record, _ in cases]))
+    tokenizer = load_tokenizer(space.model)
+    for sample, (record, answers) in zip(samples, cases, strict=True):
+        assert space.answers(sample) == [answers[0] + end, last_turn(name, answers[1]) + end]
+        expected = tokenizer.apply_chat_template(record["messages"], date_string="26 Jul 2024")["input_ids"]
+        assert sample.inputs.tolist() == expected
+
+
+@published
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_tool_calls(bare, name):
+    space, (end, call) = use_published(bare, name), PUBLISHED[name]
+    question, answer = chat("Add", "It is 1")["messages"]
+    path = space.write([{"messages": [question, CALL, {"role": "tool", "content": "1"}, answer], "tools": TOOLS}])
+    if call is None:
+        with pytest.raises(BridgeError, match=r"data.jsonl:1: the chat template leaves out tool calls"):
+            space.open(path)
+    else:
+        assert space.answers(space.epoch(path)[0]) == [call + end, last_turn(name, "It is 1") + end]
+
+
+@published
+@pytest.mark.parametrize("name", [name for name, (_, call) in PUBLISHED.items() if call])
+def test_published_sharegpt_sample(bare, name):
+    space, file = use_published(bare, name), SHARED / "samples/sharegpt_tools.json"
+    for sample, record in zip(space.epoch(str(file)), json.loads(file.read_text()), strict=True):
+        turns = [turn for turn in record["conversations"] if turn["from"] in ("gpt", "function_call")]
+        for text, turn in zip(space.answers(sample), turns, strict=True):
+            body = text.removeprefix(NO_THOUGHT).removesuffix(PUBLISHED[name][0])
+            assert body != text
+            if turn["from"] == "gpt":
+                assert body.strip() == turn["value"].strip()
+            else:
+                assert json.loads(turn["value"])["name"] in body
+
+
+@published
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_reasoning_is_supervised_or_reported(bare, name, caplog):
+    space, end = use_published(bare, name), PUBLISHED[name][0]
+    record = chat("a", "b", "c", "d")
+    record["messages"][1]["reasoning_content"] = f"early {end}"
+    record["messages"][3]["reasoning"] = "late"
+    thought = "<think>\nlate\n</think>\n\n" if name == "Qwen3-8B" else ""
+    assert space.answers(space.epoch(space.write([record]))[0]) == ["b" + end, thought + "d" + end]
+    assert re.search(r"leaves out reasoning, first at .*data.jsonl:1", caplog.text)
+
+
+@published
+def test_qwen3_thoughts_in_the_content_and_before_a_call(bare):
+    space = use_published(bare, "Qwen3-8B")
+    thought = "<think>\nhm\n</think>\n\n"
+    turns = chat("a", thought + "b", "c", thought + "d")["messages"]
+    call = [CALL | {"reasoning_content": "hm"}, {"role": "tool", "content": "1"}]
+    (sample,) = space.epoch(space.write([{"messages": [turns[0], *call, *turns[1:3], *call, turns[3]]}]))
+    expected = [QWEN_CALL, "b", thought + QWEN_CALL, thought + "d"]
+    assert space.answers(sample) == [text + "<|im_end|>" for text in expected]
+
+
+def test_the_date_in_a_template_is_fixed(space):
+    template = "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE
+    (sample,) = space.epoch(space.write([chat("a", "b")]), chat_template=template)
+    assert space.decode(sample.inputs).startswith("2024-07-26<s>")
+
+
+@pytest.mark.parametrize(
+    ("turn", "answers"),
+    [
+        ("{{ m.role }}: {{ m.content }}\n\n", ["b\n\n", "d\n\n"]),
+        ("{{ m.role }}: {{ m.content }} END\n", ["b END", "d END"]),
+    ],
+)
+def test_a_template_without_special_tokens_or_generation_prompt(space, turn, answers):
+    template = space.write("{% for m in messages %}" + turn + "{% endfor %}", "template.jinja")
+    (sample,) = space.epoch(space.write([chat("a END", "b", "c", "d")]), chat_template=template)
+    assert space.answers(sample) == answers
+
+
+def test_a_chat_gets_one_bos_and_no_eos(space):
+    (sample,) = space.epoch(space.write([chat("a", "b", "unanswered")]))
+    assert space.decode(sample.inputs) == "<s>[user]a<end> [assistant]b<end> [user]unanswered<end> "
+    assert space.answers(sample) == ["b<end>"]
+
+
+def test_a_template_whose_turns_cannot_be_found_is_refused(space):
+    template = "{% for m in messages | reverse %}{{ m.role }}{{ m.content }}<end>{% endfor %}"
+    with pytest.raises(BridgeError, match="cannot be told apart"):
+        space.open(space.write([chat("a", "b", "c", "d")]), chat_template=template)
+
+
+def test_chat_data_needs_a_tokenizer_and_a_template(bare):
+    path = bare.write([chat("a", "b")])
+    with pytest.raises(BridgeError, match="has no tokenizer"):
+        bare.open(path)
+    with pytest.raises(BridgeError, match=r"no chat template. Set dataset.chat_template"):
+        bare.add_tokenizer(template=None).open(path)
+    with pytest.raises(BridgeError, match=r"dataset.chat_template must be .*missing.jinja"):
+        bare.open(path, chat_template="missing.jinja")

@@ -1,0 +1,199 @@
+"""File formats, the forms of records, and their refusals."""
+
+import gzip
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from bridge.errors import BridgeError
+from tests.unit.data_fixtures import bare_workspace, chat, plain, workspace  # noqa: F401
+
+RECORDS = [{"prompt": "When, then?\n", "completion": "2024-01-02"}, {"prompt": 'é"', "completion": "007"}]
+LINES = [json.dumps(record) for record in RECORDS]
+CSV = 'prompt,completion\n"When, then?\n",2024-01-02\n"é""",007\n'
+
+
+def arrow_bytes(write, records):
+    sink, table = pa.BufferOutputStream(), pa.Table.from_pylist(records)
+    with write(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+FILES = {  # the content, and where the second record lies
+    "lines.jsonl": ("\n".join(LINES), 2),
+    "windows.JSONL": ("\ufeff" + "\r\n\r\n".join(LINES) + "\r\n \r\n", 3),
+    "lines.json": ("\n".join(LINES), 2),
+    "array.json": (json.dumps(RECORDS, indent=1), 6),
+    "one_line.json": (json.dumps(RECORDS), 1),
+    "lines.jsonl.gz": (gzip.compress("\n".join(LINES).encode()), 2),
+    "table.csv": (CSV, 4),
+    "excel.csv": ('\ufeffPrompt; Completion\r\n;\r\n"When, then?\r\n";2024-01-02\r\n"é""";007\r\n', 5),
+    "table.tsv": ('prompt\tcompletion\n"When, then?\n"\t2024-01-02\n"é"""\t007\n', 4),
+    "table.parquet": (arrow_bytes(pq.ParquetWriter, RECORDS), 2),
+    "table.arrow": (arrow_bytes(pa.ipc.new_stream, RECORDS), 2),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_samples(space, name):
+    content, line = FILES[name]
+    samples = space.epoch(path := space.write(content, name))
+    assert [space.decode(sample.inputs) for sample in samples] == ["<s>When, then?\n2024-01-02</s>", '<s>é"007</s>']
+    assert [space.answers(sample) for sample in samples] == [["2024-01-02</s>"], ["007</s>"]]
+    assert samples[1].origin == f"{path}:{line}"
+
+
+def test_every_form_of_a_chat_gives_the_same_sample(space):
+    system = {"role": "system", "content": "s"}
+    turns = chat("a", "b", "c\nd", "e")["messages"]
+    parts = [turn | {"content": [{"type": "text", "text": letter} for letter in turn["content"]]} for turn in turns]
+    speakers = [{"from": ("Human", "gpt")[i % 2], "value": turn["content"]} for i, turn in enumerate(turns)]
+    records = [
+        {"messages": [system, *turns]},
+        {"messages": json.dumps([system, *parts]), "tools": None},
+        {"conversations": speakers, "system": "s", "tools": "[]"},
+        {"instruction": "c", "input": "d", "output": "e", "system": "s", "history": [["a", "b"]], "text": "unused"},
+        {"prompt": [system, *turns[:3]], "completion": turns[3:]},
+    ]
+    samples = space.epoch(space.write(records))
+    assert plain(samples[:4]) == plain(samples[:1]) * 4
+    assert samples[4].inputs.tolist() == samples[0].inputs.tolist()
+    assert [space.answers(samples[index]) for index in (0, 4)] == [["b<end>", "e<end>"], ["e<end>"]]
+
+
+def test_tool_arguments_stay_as_they_were_written(space):
+    def record(arguments):
+        call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        return {"messages": [{"role": "user", "content": "?", "tool_calls": None}, call]}
+
+    arguments = [{"day": "2024-01-02"}, {"n": 1}, {"n": 1.5, "x": None}]
+    expected = [[json.dumps({"name": "f", "arguments": each}) + "<end>"] for each in arguments]
+    records = [record(each) for each in arguments]
+    assert [space.answers(sample) for sample in space.epoch(space.write(records))] == expected
+    parquet = space.write(arrow_bytes(pq.ParquetWriter, records[:2]), "data.parquet")
+    assert [space.answers(sample) for sample in space.epoch(parquet)] == expected[:2]
+
+
+def test_columns_and_type_choose_the_form(space):
+    path = space.write([{"Question": "q", "answer": "a", "text": "t"} | chat("b", "c")])
+    assert space.answers(space.epoch(path)[0]) == ["c<end>"]
+    assert space.answers(space.epoch(path, type="text")[0]) == ["t</s>"]
+    assert space.answers(space.epoch(path, columns={"prompt": "question", "completion": "answer"})[0]) == ["a</s>"]
+
+
+def test_token_rows_need_no_tokenizer(bare):
+    records = [
+        {"input_ids": [5, 6, 7], "labels": [-100, -100, 9]},
+        {"input_ids": [5, 6, 7]},
+        {"input_ids": [0, 5, 6, 7], "attention_mask": [0, 1, 1, 1], "completion_mask": [0, 0, 0, 1]},
+    ]
+    targets = ([-100, 9, -100], [6, 7, -100], [-100, 7, -100])
+    assert plain(bare.epoch(bare.write(records))) == [([5, 6, 7], each, (3,)) for each in targets]
+
+
+@pytest.mark.parametrize(
+    ("sample_by", "text"),
+    [
+        ("line", "<s>a</s><s>b</s><s>c</s>"),
+        ("paragraph", "<s>a\nb</s><s>c</s>"),
+        ("document", "<s>a\nb\n\nc</s>"),
+    ],
+)
+def test_documents_of_a_text_file(space, sample_by, text):
+    (window,) = space.epoch(space.write("a\r\nb\r\n\r\nc\r\n", "data.txt"), sample_by=sample_by)
+    assert space.decode([*window.inputs, window.targets[-1]]) == text
+
+
+BAD_RECORDS = [
+    ('{"messages": [', "not valid JSON"),
+    ("{'messages': []}", "not valid JSON"),
+    ('"text"', "must be an object"),
+    ({"question": "a"}, "no known form"),
+    (chat("a"), "no assistant turn"),
+    (chat("a", None), "`content` is missing"),
+    (chat("a", 4), "`content` must be a string"),
+    (chat("a", "\ud83d"), "half of a character"),
+    (chat([{"type": "image", "image": "a.png"}], "b"), "only text"),
+    ({"messages": [{"role": "narrator", "content": "a"}]}, "not 'narrator'"),
+    ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
+    ({"instruction": "a", "response": "b"}, "`output` is missing"),
+    ({"prompt": "a", "completion": ""}, "`completion` is empty"),
+    ({"text": "a"}, "cannot share a source"),
+    ({"input_ids": []}, "one or more integers"),
+    ({"input_ids": [1, 2.5]}, "one or more integers"),
+    ({"input_ids": [1, 2], "labels": [2]}, "2 input_ids but 1 labels"),
+    ({"input_ids": [1, -100]}, "token id -100"),
+    ({"input_ids": [1, 10**30]}, "outside the vocabulary"),
+    ({"input_ids": [1, 300]}, "token id 300 is outside the model's vocabulary of 300"),
+    ({"input_ids": [1, 2], "labels": [1, 301]}, "token id 301"),
+    (b'{"text": "caf\xe9"}', "not UTF-8"),
+]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(("record", "cause"), BAD_RECORDS)
+def test_a_bad_record_is_refused_by_file_and_line(space, record, cause, streaming):
+    text = json.dumps(record) if isinstance(record, dict) else record
+    good = b'{"input_ids": [1, 2]}\n'
+    path = space.write(good + b"\n" + (text if isinstance(text, bytes) else text.encode()) + b"\n" + good)
+    with pytest.raises(BridgeError, match=f"data.jsonl:3: .*{re.escape(cause)}"):
+        space.open(path, streaming=streaming).feed.take(int(streaming))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("cut.json", f"[{LINES[0]},\n", "cut.json:2: .*ends too early"),
+        ("ragged.csv", "prompt,completion\na,b\na,b,c\n", "ragged.csv:3: 3 cells"),
+        ("quote.csv", 'prompt,completion\na,"b\nc,d\n', "quote.csv:2: unexpected end"),
+        ("wide.txt", "a".encode("utf-16"), "wide.txt:1: this is not UTF-8"),
+        ("broken.parquet", "PAR1", "broken.parquet cannot be read"),
+        ("empty.jsonl", "\n", "no record"),
+        ("sheet.xlsx", "", "must tell its format"),
+    ],
+)
+def test_a_bad_file_is_refused(space, name, content, message):
+    with pytest.raises(BridgeError, match=message):
+        space.open(space.write(content, name))
+
+
+def test_folders_and_globs(bare):
+    for index, name in enumerate(["set/b.jsonl", "set/a.jsonl", "set/more/c.json", "set/.hidden.json"]):
+        bare.write([{"input_ids": [index, 9]}], name)
+    bare.write("About", "set/README.txt")
+
+    def firsts(path):
+        return [sample.inputs[0] for sample in bare.epoch(f"{bare.folder}/{path}")]
+
+    assert firsts("set") == [1, 0, 2]
+    assert firsts("set/*.jsonl") == [1, 0]
+    bare.write([{"input_ids": [4, 9]}], "set/test-00000.jsonl")
+    with pytest.raises(BridgeError, match="does not look like training data"):
+        firsts("set")
+    assert firsts("set/**") == [1, 0, 2, 4]
+    with pytest.raises(BridgeError, match="does not exist"):
+        firsts("set/*.csv")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_hub_data_set_goes_through_datasets(bare, monkeypatch, streaming):
+    """The name is redirected to a local folder that is laid out as a hub repository is."""
+    import datasets
+
+    for name, first in (("train-0", 1), ("train-1", 2), ("validation", 3)):
+        bare.write(arrow_bytes(pq.ParquetWriter, [{"input_ids": [first, 9]}]), f"repo/{name}.parquet")
+    load = datasets.load_dataset
+
+    def load_locally(name, *args, **kwargs):
+        assert name == "someone/tokens"
+        return load(str(bare.folder / "repo"), *args, cache_dir=str(bare.folder / "downloads"), **kwargs)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_locally)
+    corpus = bare.open("someone/tokens", validation_split="validation", streaming=streaming)
+    assert [sample.inputs[0] for sample in [*corpus.feed.take(3), *corpus.validation]] == [1, 2, 1, 3]
+    with pytest.raises(BridgeError, match=r"cannot be loaded from the hub: .*other"):
+        bare.open("someone/tokens", split="other", streaming=streaming).feed.take(1)
