@@ -1,13 +1,13 @@
 """Peak memory of tokenising and reading chat data of several sizes.
 
-The tokenizer looks up whole words, so that a gigabyte takes minutes on a laptop: the times say nothing about a real one.
+The tokenizer looks up whole words, so that a gigabyte takes minutes. The times say nothing about a real one.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import re
-import resource
 import subprocess
 import sys
 import tempfile
@@ -40,39 +40,53 @@ def write_inputs(folder: Path, gigabytes: float) -> None:
             file.write(json.dumps({"messages": turns}).encode() + b"\n")
 
 
-def measure(folder: Path, phase: str) -> None:
+def run_phase(folder: Path, phase: str) -> None:
     from bridge.data.config import DatasetConfig
     from bridge.data.corpus import open_corpus
 
-    start = time.monotonic()
     config = DatasetConfig(
         path=str(folder / "chat.jsonl"), cache_dir=str(folder / "cache"), streaming=phase == "stream", num_workers=2
     )
     corpus = open_corpus(config, tokenizer_folder=folder, vocab_size=2000, seq_length=1024, seed=0)
     for _ in range(0 if phase == "prepare" else SAMPLES):
         corpus.feed.take(1)
-    status = {key: int(size) for key, size in re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text())}
-    worker = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss  # of those that have ended
-    sizes = (f"{size / 1024:.0f}" if size else "-" for size in (status["VmHWM"], status["RssAnon"], worker))
-    print(*sizes, f"{time.monotonic() - start:.0f}", sep=" | ", end=" |\n")
+
+
+def measure(folder: str, phase: str) -> list[float]:
+    """In a new process. Own memory leaves out mapped files, which the system can take back at any time."""
+    start, resident, own = time.monotonic(), 0, 0
+    process = subprocess.Popen([sys.executable, __file__, "--phase", folder, phase])
+    while process.poll() is None:
+        with contextlib.suppress(OSError, KeyError):  # a process may end while it is looked at
+            tasks = Path(f"/proc/{process.pid}/task").glob("*/children")
+            workers = [pid for task in tasks for pid in task.read_text().split()]
+            sizes = [memory_of(pid) for pid in [process.pid, *workers]]
+            resident, own = max(resident, sizes[0]["VmHWM"]), max(own, sum(size["RssAnon"] for size in sizes))
+        time.sleep(0.1)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return [resident / 1024, own / 1024, time.monotonic() - start]
+
+
+def memory_of(pid: int | str) -> dict[str, int]:
+    return {key: int(size) for key, size in re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[0.1, 1.0])
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--phase", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.measure:
-        return measure(Path(args.measure[0]), args.measure[1])
-    print(
-        "| Data | Job | Peak resident MiB | Own MiB at the end | A worker's peak MiB | Seconds |\n" + "|---" * 6 + "|"
-    )
+    if args.phase:
+        return run_phase(Path(args.phase[0]), args.phase[1])
+    print("| Job | Data | Peak resident MiB, main process | Peak own MiB, with workers | Seconds |")
+    print("|---" * 5 + "|")
     for gigabytes in args.gigabytes:
         with tempfile.TemporaryDirectory() as folder:
             write_inputs(Path(folder), gigabytes)
-            for phase, job in PHASES.items():  # each in a new process, since a peak never falls
-                print(f"| {gigabytes:g} GB | {job} | ", end="", flush=True)
-                subprocess.run([sys.executable, __file__, "--measure", folder, phase], check=True)
+            for phase, job in PHASES.items():
+                figures = " | ".join(f"{figure:.0f}" for figure in measure(folder, phase))
+                print(f"| {job} | {gigabytes:g} GB | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bridge.data.sample import Sample
 
 _FLAGS = ("--hf-path", "--data-path", "--dataset-type")
-_MEASURED = 10_000  # samples; a stream's and a mock's statistics come from a tenth of that
+_MEASURED = 10_000  # samples; a tenth as many of a source without epochs
 
 
 def add_commands(subparsers: Any) -> None:
@@ -60,8 +60,8 @@ def _show(args: argparse.Namespace) -> None:
             console.print(_marked(sample, tokenizer), end="\n\n")
     if args.samples:
         print("Supervised tokens are between ⟦ and ⟧.")
-    of = f" of {corpus.epoch_size:,}" if corpus.epoch_size else ""
-    print(f"{count:,}{of} training samples, with {len(corpus.validation):,} more for validation:")
+    measured = f"{count:,} of {corpus.epoch_size:,}" if corpus.epoch_size else f"The first {count:,}"
+    print(f"{measured} training samples, with {len(corpus.validation):,} more for validation:")
     for name, values in (("tokens", lengths), ("supervised", supervised)):
         points = np.percentile(values, [0, 50, 90, 99, 100], method="higher")
         figures = zip(("min", "median", "p90", "p99", "max", "total"), [*points, sum(values)], strict=True)

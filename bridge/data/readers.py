@@ -70,7 +70,9 @@ def _lines(file: Path) -> Iterator[str]:
     with io.TextIOWrapper(pa.input_stream(file), encoding="utf-8-sig", errors="surrogateescape") as stream:
         for number, line in enumerate(stream, 1):
             if ("\0" in line or not line.isascii()) and _UNDECODED.search(line):
-                raise BridgeError(f"{file}:{number}: this is not UTF-8 text. Save the file as UTF-8.")
+                raise BridgeError(
+                    f"{file}:{number}: this is not UTF-8 text, or it holds a NUL byte. Save the file as UTF-8."
+                )
             yield line
 
 
@@ -108,7 +110,8 @@ def _read_csv(file: Path) -> Records:
     """Every cell stays text: 007 and NA are answers like any other."""
     csv.field_size_limit(2**31 - 1)
     first = next((line for line in _lines(file) if line.strip()), "")
-    rows = csv.reader(_lines(file), delimiter=max(",;\t|", key=first.count), strict=True)
+    delimiter = max(",;\t|", key=first.count)
+    rows = csv.reader(_lines(file), delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
     header: list[str] = []
     number = 1
     try:

@@ -25,6 +25,11 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
+_SYNONYMS = {
+    "value": "content",
+    **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
+    **dict.fromkeys(("train", "loss"), "weight"),
+}
 
 
 class BadRecord(Exception):
@@ -93,7 +98,7 @@ def _fields(value: Any, what: str) -> Record:
 def _get(record: Record, key: str, kind: type, default: Any = None) -> Any:
     value = record.get(key, default)
     if value is None:
-        raise BadRecord(f"`{key}` is missing beside {list(record)}. Add it, or name its column with dataset.columns.")
+        raise BadRecord(f"`{key}` is missing or null. Add it; for a column of another name, set dataset.columns.")
     if kind is not str and isinstance(value, str):  # CSV cells and many hub sets hold JSON as text
         try:
             value = json.loads(value) if value.strip() else kind()
@@ -167,8 +172,9 @@ def _message(turn: Record) -> Record:
     speaker = str(turn.pop("role", turn.pop("from", ""))).strip().lower()
     if speaker not in _ROLES:
         raise BadRecord(f"a message's role must be system, user, assistant or tool, not {speaker!r}.")
-    if "value" in turn:
-        turn.setdefault("content", turn.pop("value"))
+    for theirs, ours in _SYNONYMS.items():
+        if theirs in turn:
+            turn.setdefault(ours, turn[theirs])
     if speaker == "function_call":
         text = str(turn.pop("content", ""))
         turn["tool_calls"] = text if text.lstrip().startswith("[") else f"[{text}]"
@@ -178,9 +184,6 @@ def _message(turn: Record) -> Record:
     turn.pop("tool_calls", None)  # templates ask whether the key is there
     if calls:
         turn["tool_calls"] = calls
-    for key in ("reasoning", "thinking"):
-        if key in turn:
-            turn.setdefault("reasoning_content", turn[key])
     if isinstance(parts := turn.get("content"), list):
         turn["content"] = "".join(_text_part(_fields(part, "a content part")) for part in parts)
     elif isinstance(parts, dict) and _ROLES[speaker] == "tool":

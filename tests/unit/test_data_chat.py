@@ -2,8 +2,10 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
 from bridge.data.tokenizer import load_tokenizer
 from bridge.errors import BridgeError
@@ -120,6 +122,20 @@ def test_qwen3_thoughts_in_the_content_and_before_a_call(bare):
     (sample,) = space.epoch(space.write([{"messages": [turns[0], *call, *turns[1:3], *call, turns[3]]}]))
     expected = [QWEN_CALL, "b", thought + QWEN_CALL, thought + "d"]
     assert space.answers(sample) == [text + "<|im_end|>" for text in expected]
+
+
+@published
+def test_a_real_tokenizer(bare):
+    if not isinstance(cached := try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"), str):
+        pytest.skip("needs SmolLM2 in the Hugging Face cache")
+    bare.model, file = Path(cached).parent, SHARED / "samples/gsm8k_messages.jsonl"
+    tokenizer = load_tokenizer(bare.model)
+    for sample, line in zip(bare.epoch(str(file), vocab_size=49152), file.read_bytes().splitlines(), strict=True):
+        messages = json.loads(line)["messages"]
+        assert sample.inputs.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+        # A token may join the header's line break with an answer's leading spaces.
+        answer = tokenizer.decode(sample.targets[sample.targets >= 0]).removeprefix("\n")
+        assert answer == messages[-1]["content"] + "<|im_end|>"
 
 
 def test_the_date_in_a_template_is_fixed(space):

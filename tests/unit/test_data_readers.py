@@ -32,6 +32,7 @@ FILES = {  # the content, and where the second record lies
     "lines.jsonl.gz": (gzip.compress("\n".join(LINES).encode()), 2),
     "table.csv": (CSV, 4),
     "excel.csv": ('\ufeffPrompt; Completion\r\n;\r\n"When, then?\r\n";2024-01-02\r\n"é""";007\r\n', 5),
+    "spaced.csv": ('prompt, completion\n"When, then?\n", 2024-01-02\n"é""", "007"\n', 4),
     "table.tsv": ('prompt\tcompletion\n"When, then?\n"\t2024-01-02\n"é"""\t007\n', 4),
     "table.parquet": (arrow_bytes(pq.ParquetWriter, RECORDS), 2),
     "table.arrow": (arrow_bytes(pa.ipc.new_stream, RECORDS), 2),
@@ -58,9 +59,11 @@ def test_every_form_of_a_chat_gives_the_same_sample(space):
         {"conversations": speakers, "system": "s", "tools": "[]"},
         {"instruction": "c", "input": "d", "output": "e", "system": "s", "history": [["a", "b"]], "text": "unused"},
         {"prompt": [system, *turns[:3]], "completion": turns[3:]},
+        {"messages": [system, turns[0], turns[1] | {"train": False}, *turns[2:]]},
     ]
     samples = space.epoch(space.write(records))
     assert plain(samples[:4]) == plain(samples[:1]) * 4
+    assert plain(samples[4:5]) == plain(samples[5:])
     assert samples[4].inputs.tolist() == samples[0].inputs.tolist()
     assert [space.answers(samples[index]) for index in (0, 4)] == [["b<end>", "e<end>"], ["e<end>"]]
 
