@@ -1,14 +1,33 @@
-"""The error that users can act on."""
+"""How a job ends early, and the checks that word their own refusal."""
 
 import difflib
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 
 class BridgeError(Exception):
     """A fault in the user's input or environment. The message names the cause and the fix."""
 
 
+class Preempted(SystemExit):
+    """The run stopped before its end, with nothing lost, and the same command resumes it."""
+
+    def __init__(self, code: int = 75) -> None:  # EX_TEMPFAIL
+        super().__init__(code)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
     return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def require_choice(key: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise BridgeError(f"{key} cannot be {value}. Choose from {', '.join(map(str, choices))}.")
+
+
+def require_at_least(minimum: float, values: Mapping[str, float | None]) -> None:
+    for key, value in values.items():
+        if value is not None and not minimum <= value < math.inf:
+            raise BridgeError(f"{key} must be at least {minimum}, not {value}.")

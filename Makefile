@@ -1,0 +1,42 @@
+# Needs only make and Python 3.12. Everything else is installed under this folder.
+PYTHON ?= $(firstword $(shell command -v python3.12 python3))
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+BIN := .venv/bin
+
+.PHONY: demo test test-oldest test-gpu test-install lint
+
+demo: .venv/installed
+	$(BIN)/bridge train finetune --hf-path HuggingFaceTB/SmolLM2-135M-Instruct --data-path examples/demo_chat.jsonl \
+	    train.num_epochs=5 train.global_batch_size=8 optimizer.lr=2e-4 \
+	    'logger.sample_prompts=["Who are you?", "What is Bridge?"]'
+
+test: .venv/installed
+	$(BIN)/pytest
+
+test-gpu: .venv/installed
+	BRIDGE_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu
+
+# Parity and checkpoints on the oldest supported torch and transformers.
+test-oldest: .venv/installed .venv-oldest/installed
+	BRIDGE_OTHER_PYTHON=$(BIN)/python .venv-oldest/bin/pytest -m oldest
+
+# A wheel and a git URL, each installed with pip and used outside this folder.
+test-install: .venv/installed
+	UV=$(UV) $(BIN)/pytest tests/install.py
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: GROUP = dev
+.venv-oldest/installed: GROUP = oldest
+%/installed: pyproject.toml | $(UV)
+	$(UV) venv --allow-existing --python 3.12 $*
+	$(UV) pip install --python $* --editable . --group $(GROUP)
+	touch $@
+
+.tools/bin/uv:
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv

@@ -1,0 +1,122 @@
+"""One entry point from a Hugging Face model to Megatron-Core and back, under Megatron-Bridge's names."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from bridge.models import conversion
+from bridge.models.config import ModelConfig
+from bridge.models.families import FAMILIES, find_family
+from bridge.models.hf_config import HfConfig
+from bridge.models.pretrained import Pretrained
+from bridge.runtime import world
+from bridge.runtime.megatron import import_quietly
+from bridge.weights.live import unwrapped
+
+if TYPE_CHECKING:
+    from bridge.models.provider import Provider
+
+Chunks = Sequence[torch.nn.Module] | torch.nn.Module
+
+
+class AutoBridge:
+    """Methods that take or return a model are collective: every rank calls them."""
+
+    def __init__(self, source: Pretrained, dtype: str | torch.dtype | None = None) -> None:
+        self._source, self._dtype = source, conversion.parse_dtype(dtype)
+
+    @classmethod
+    def from_hf_pretrained(
+        cls, path: str | Path, torch_dtype: str | torch.dtype | None = None, trust_remote_code: bool = False
+    ) -> "AutoBridge":
+        """From a hub id, a folder or a checkpoint of Bridge's. No code of the model's is run, trusted or not."""
+        return cls(Pretrained.open(path), torch_dtype)
+
+    @classmethod
+    def from_hf_config(cls, config: Any) -> "AutoBridge":
+        """From a `transformers` config, with no weights."""
+        hf = HfConfig(config.to_diff_dict())
+        family = find_family(hf)
+        return cls(Pretrained(HfConfig(hf.values | {"architectures": [family.architecture]}), family))
+
+    @classmethod
+    def list_supported_models(cls) -> list[str]:
+        return sorted(FAMILIES)
+
+    def to_megatron_provider(self, load_weights: bool = True, hf_path: str | Path | None = None) -> "Provider":
+        """Set its layout, then call `provide_distributed_model`. `hf_path` names other weights of the same model."""
+        import_quietly()
+        from bridge.models.provider import create_provider
+
+        source = self._source.with_weights_of(hf_path) if hf_path else self._source
+        dtype = self._dtype or source.config.parsed.dtype or torch.float32
+        return create_provider(source, ModelConfig(load_weights=load_weights), params_dtype=dtype)
+
+    def to_megatron_model(
+        self,
+        load_weights: bool = True,
+        hf_path: str | Path | None = None,
+        mp_overrides: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        """`mp_overrides` sets fields of the provider, and `options` go to `provide_distributed_model`."""
+        provider = self.to_megatron_provider(load_weights, hf_path)
+        for name, value in (mp_overrides or {}).items():
+            setattr(provider, name, value)
+        return provider.provide_distributed_model(**options)
+
+    def load_megatron_model(self, path: str | Path, **options: Any) -> list[Any]:
+        """Build the model with the weights of a Megatron checkpoint, on any layout."""
+        return self.to_megatron_model(hf_path=path, **options)
+
+    def load_hf_weights(self, model: Chunks, hf_path: str | Path | None = None) -> Chunks:
+        """Overwrite a built model's weights. If it has an optimizer, call its `reload_model_params` next."""
+        from bridge.models.provider import load_weights
+
+        chunks, built = _unpack(model)
+        source = built.with_weights_of(hf_path) if hf_path else self._source
+        load_weights(chunks, built, world.first_rank_first(source.weights))
+        return model
+
+    def export_hf_weights(
+        self, model: Chunks, cpu: bool = False, show_progress: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each whole Hugging Face tensor, on every rank, holding one bucket at a time. Read it to its end."""
+        view, tensors = conversion.live_hf_weights(*_unpack(model))
+        for name, tensor in tqdm(tensors, "Exporting", len(view), disable=not show_progress or dist.get_rank() > 0):
+            yield name, tensor.cpu() if cpu else tensor
+
+    def save_hf_pretrained(self, model: Chunks, path: str | Path, overwrite: bool = False) -> None:
+        chunks, source = _unpack(model)
+        assets = source.assets(chunks[0].config.params_dtype)
+        conversion.export_live(chunks, source, assets, Path(path).expanduser(), overwrite)
+
+    def save_megatron_model(self, model: Chunks, path: str | Path, overwrite: bool = False) -> None:
+        chunks, source = _unpack(model)
+        assets = source.assets(chunks[0].config.params_dtype)
+        conversion.save_live(chunks, source, assets, Path(path).expanduser(), overwrite)
+
+    @classmethod
+    def import_ckpt(
+        cls,
+        hf_model_id: str | Path,
+        megatron_path: str | Path,
+        torch_dtype: str | torch.dtype | None = None,
+        overwrite: bool = False,
+        trust_remote_code: bool = False,
+    ) -> None:
+        """As `bridge import`, in this process alone."""
+        conversion.import_checkpoint(hf_model_id, megatron_path, torch_dtype, overwrite)
+
+    def export_ckpt(self, megatron_path: str | Path, hf_path: str | Path, overwrite: bool = False) -> None:
+        """As `bridge export` with this model's config and tokenizer, in this process alone."""
+        conversion.export_checkpoint(megatron_path, hf_path, self._source, self._dtype, overwrite)
+
+
+def _unpack(model: Chunks) -> tuple[list[Any], Pretrained]:
+    chunks: list[Any] = [model] if isinstance(model, torch.nn.Module) else list(model)
+    return chunks, unwrapped(chunks[0]).pretrained

@@ -1,0 +1,48 @@
+"""The `bridge` command."""
+
+import argparse
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from bridge.cli import convert, data, report, train
+from bridge.cli.options import split_overrides, switches_of
+from bridge.errors import BridgeError, Preempted
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="bridge", description="Train Hugging Face models on Megatron-Core.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (train, convert, data, report):
+        module.add_commands(commands)
+    rest, overrides = split_overrides(words, switches_of(parser))
+    if not hasattr(args := parser.parse_args(rest), "overrides"):
+        return parser.parse_args(words)
+    args.overrides = overrides
+    return args
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    args = parse(sys.argv[1:] if words is None else words)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Preempted().code))
+    try:
+        args.run(args)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (BridgeError, OSError) as error:
+        _fail(f"bridge: error: {error}")
+    except Exception:
+        _fail(traceback.format_exc())
+
+
+def _fail(message: str) -> NoReturn:
+    def show() -> None:
+        print(message, file=sys.stderr, flush=True)
+
+    if launch := sys.modules.get("bridge.runtime.launch"):  # otherwise no rank has joined another
+        launch.report_once(show)
+    else:
+        show()
+    sys.exit(1)

@@ -1,0 +1,59 @@
+"""`bridge train`, `bridge verify` and `bridge recipes`."""
+
+import argparse
+import sys
+from typing import Any
+
+from bridge.cli.options import add_config_options, add_nproc_option, config_from
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("train", help="pretrain or fine-tune a model")
+    parser.add_argument("recipe", help="pretrain, finetune, a name from `bridge recipes`, or my.module:function")
+    add_config_options(parser)
+    add_nproc_option(parser)
+    parser.add_argument("--dry-run", action="store_true", help="check and print the settings, with no download")
+    parser.set_defaults(run=_train)
+
+    parser = commands.add_parser("verify", help="compare a model on a layout with its Hugging Face implementation")
+    parser.add_argument("model", help="a hub id, a Hugging Face folder or a checkpoint")
+    add_config_options(parser, ["--pretrained-checkpoint"])
+    add_nproc_option(parser)
+    parser.set_defaults(run=_verify)
+
+    commands.add_parser("recipes", help="list the recipes").set_defaults(run=_list_recipes)
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = config_from(args, args.recipe)
+    from bridge.training import api
+    from bridge.training.overrides import to_yaml
+
+    if args.dry_run:
+        api.check_offline(config, args.nproc)
+        print(to_yaml(config), end="")
+    elif args.recipe.endswith(("finetune", "_finetune_config", "_sft_config")):
+        api.finetune(config, args.nproc)
+    else:
+        api.pretrain(config, args.nproc)
+
+
+def _verify(args: argparse.Namespace) -> None:
+    args.overrides = [f"model.hf_path={args.model}", *args.overrides]
+    config = config_from(args, "bridge.preflight.verify:recipe")
+    from bridge.preflight.verify import verify
+
+    if report := verify(config, args.nproc):  # only rank 0 has one
+        print(report)
+        sys.exit(0 if report.matches else 1)
+
+
+def _list_recipes(args: argparse.Namespace) -> None:
+    from bridge.recipes import RECIPES
+
+    for name, recipe in RECIPES.items():
+        model = recipe().model
+        sizes = {"TP": model.tensor_model_parallel_size, "PP": model.pipeline_model_parallel_size}
+        sizes |= {"VPP": model.chunks_per_rank, "CP": model.context_parallel_size}
+        layout = " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1)
+        print(f"{name:<34}{model.hf_path or recipe.__doc__:<40}{layout}".rstrip())

@@ -1,0 +1,57 @@
+"""Megatron-Core's `core_attention` for packed rows, under context parallelism of any size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+
+from bridge.errors import BridgeError
+from bridge.layers.attention_kernels import attend
+from bridge.layers.rotary import Rotary, rotate
+from bridge.layers.row import Row
+
+
+class CoreAttention(torch.nn.Module):
+    """Also applies RoPE, whose tables are then made once for a row, not twice in every layer."""
+
+    def __init__(
+        self,
+        config: Any,
+        layer_number: int,
+        pg_collection: Any,
+        *,
+        rotary: Rotary,
+        windows: Sequence[int | None],
+        **_: Any,
+    ) -> None:
+        super().__init__()
+        self.rotary, self.window = rotary, windows[layer_number - 1]
+        self.scale = config.softmax_scale or config.kv_channels**-0.5
+        self.cp_group = pg_collection.cp
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        packed_seq_params: Any = None,
+        **_: Any,
+    ) -> torch.Tensor:
+        if attention_mask is not None and (attention_mask != torch.ones_like(attention_mask).triu(1)).any():
+            raise BridgeError("Attention is causal: pass attention_mask=None, and pad on the right or pack the rows.")
+        rank, size = self.cp_group.rank(), self.cp_group.size()
+        if packed_seq_params is not None:
+            return self._attend(query, key, value, Row.of(packed_seq_params, rank, size))
+        length, batch = query.shape[:2]
+        query, key, value = (tensor.transpose(0, 1).flatten(0, 1) for tensor in (query, key, value))
+        output = self._attend(query, key, value, Row([length * size] * batch, rank, size))
+        return output.reshape(batch, length, -1).transpose(0, 1).contiguous()
+
+    def _attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, row: Row) -> torch.Tensor:
+        query, key = rotate(query, key, *row.rotation(self.rotary))
+        if row.cp_size > 1:
+            everyones = gather_from_sequence_parallel_region(torch.stack([key, value], dim=1), group=self.cp_group)
+            key, value = everyones.index_select(0, row.key_index).unbind(1)
+        return attend(query, key, value, row.segments, self.scale, self.window)

@@ -1,0 +1,152 @@
+"""Causal attention over packed segments, on each device's fused kernel. No score matrix or mask is built.
+
+Tensors are [tokens, heads, channels], and keys may have fewer heads than queries.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from bridge.errors import BridgeError
+from bridge.runtime.device import upload
+
+aten = torch.ops.aten
+_CAUSAL_FROM_BOTTOM_RIGHT = 2
+
+
+@dataclass
+class Segments:
+    """Consecutive runs of queries, each with its own run of keys. The last query sits at the last key."""
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+
+    @functools.cached_property
+    def varlen_arguments(self) -> tuple[torch.Tensor, torch.Tensor, int, int]:
+        bounds = [[0, *itertools.accumulate(lengths)] for lengths in (self.query_lengths, self.key_lengths)]
+        query_bounds, key_bounds = upload(torch.tensor(bounds, dtype=torch.int32))
+        return query_bounds, key_bounds, max(self.query_lengths), max(self.key_lengths)
+
+
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
+) -> torch.Tensor:
+    """`window` is the number of keys that a query sees, its own included."""
+    if query.is_cpu:
+        return _BlockAttention.apply(query, key, value, list(_blocks(segments, window)), scale)
+    _check_gpu_kernel(query.dtype, query.shape[-1], window is not None)
+    return _attend_on_gpu(query, key, value, segments, scale, window)
+
+
+def _attend_on_gpu(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
+) -> torch.Tensor:
+    channels = query.shape[-1]
+    if channels % 8:
+        query, key, value = (torch.nn.functional.pad(x, (0, -channels % 8)) for x in (query, key, value))
+    if query.dtype == torch.float32:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        output = aten._efficient_attention_forward(
+            *(query[None], key[None], value[None], None, *segments.varlen_arguments),
+            *(0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True),
+            scale=scale,
+            window_size=window,
+        )[0][0]
+    else:
+        limits = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+        output = aten._flash_attention_forward(
+            query, key, value, *segments.varlen_arguments, 0.0, True, False, scale=scale, **limits
+        )[0]
+    return output[..., :channels] if channels % 8 else output
+
+
+@functools.cache
+def _check_gpu_kernel(dtype: torch.dtype, channels: int, windowed: bool) -> None:
+    """A kernel with a wrong or missing backward would train without complaint, so compare it with the CPU's once."""
+    segments, window = Segments([150, 1, 70], [150, 9, 200]), 40 if windowed else None
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(221, 4, channels), (359, 2, channels), (359, 2, channels), (221, 4, channels)]
+    results = []
+    with torch.inference_mode(False), torch.enable_grad():
+        *inputs, gradient = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
+        for kernel, place in ((attend, ("cpu", torch.float32)), (_attend_on_gpu, ("cuda", dtype))):
+            query, key, value = leaves = [tensor.to(*place, copy=True).requires_grad_() for tensor in inputs]
+            output = kernel(query, key, value, segments, channels**-0.5, window)
+            results.append([output.detach(), *torch.autograd.grad(output, leaves, gradient.to(output))])
+    for name, expected, found in zip(("output", "dq", "dk", "dv"), *results, strict=True):
+        error = float((found.to(expected) - expected).norm() / expected.norm())
+        if not error < (1e-4 if dtype == torch.float32 else 2e-2):
+            raise BridgeError(
+                f"The attention kernel of torch {torch.__version__} is wrong on this GPU: its {name} is off by "
+                f"{error:.1e}. Install another version of torch."
+            )
+
+
+class _Block(NamedTuple):
+    """One call of the CPU kernel, whose only mask is causal from the top left."""
+
+    queries: slice
+    keys: slice
+    causal: bool
+    merges: bool = True  # other blocks came before it for these queries
+    flipped: bool = False  # back to front, which turns the window's far edge into a causal one
+
+    def enter(self, tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+        return (tensor[rows].flip(0) if self.flipped else tensor[rows]).transpose(0, 1)[None]
+
+    def leave(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[0].transpose(0, 1).flip(0) if self.flipped else tensor[0].transpose(0, 1)
+
+
+def _blocks(segments: Segments, window: int | None) -> Iterator[_Block]:
+    query_end = key_end = 0
+    for query_length, key_length in zip(segments.query_lengths, segments.key_lengths, strict=True):
+        first_key, query_end, key_end = key_end, query_end + query_length, key_end + key_length
+        shift, reach = key_end - query_end, window or key_length
+        for start in range(query_end - query_length, query_end, reach):
+            stop = min(start + reach, query_end)
+            yield _Block(slice(start, stop), slice(start + shift, stop + shift), causal=True, merges=False)
+            seen_by_all = max(first_key, stop + shift - reach)
+            if seen_by_all < start + shift:
+                yield _Block(slice(start, stop), slice(seen_by_all, start + shift), causal=False)
+            if (seen_by_first := max(first_key, start + shift - reach + 1)) < seen_by_all:
+                yield _Block(slice(start, stop - 1), slice(seen_by_first, seen_by_all), causal=True, flipped=True)
+
+
+class _BlockAttention(torch.autograd.Function):
+    """Merges blocks by their log-sum-exp. Given the merged result, each block's own backward is exact."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: list[_Block], scale: float
+    ) -> torch.Tensor:
+        output, lse = query.new_empty(query.shape), torch.empty(query.shape[:2])
+        for block in blocks:
+            rows = block.queries
+            inputs = block.enter(query, rows), block.enter(key, block.keys), block.enter(value, block.keys)
+            results = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, block.causal, scale=scale)
+            part, part_lse = map(block.leave, results)
+            if block.merges:
+                part = output[rows].float().lerp_(part.float(), (part_lse - lse[rows]).sigmoid()[..., None])
+                part_lse = part_lse.logaddexp(lse[rows])
+            output[rows], lse[rows] = part, part_lse
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.blocks, ctx.scale = blocks, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tensors = (gradient.contiguous(), *ctx.saved_tensors)
+        totals = [tensor.new_zeros(tensor.shape) for tensor in tensors[1:4]]
+        for block in ctx.blocks:
+            rows = (block.queries, block.queries, block.keys, block.keys, block.queries, block.queries)
+            parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *map(block.enter, tensors, rows), 0.0, block.causal, scale=ctx.scale
+            )
+            for total, place, part in zip(totals, rows[1:4], parts, strict=True):
+                total[place].add_(block.leave(part))
+        return *totals, None, None

@@ -1,0 +1,40 @@
+"""The `model` section: which model, and how it is laid out over the ranks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class ModelConfig:
+    hf_path: str | None = None  # a hub id or a folder
+    hf_config: dict[str, Any] = field(default_factory=dict)  # edits to its config.json
+    load_weights: bool = True  # False starts from random weights
+    trust_remote_code: bool = False  # for its tokenizer
+    seq_length: int | None = None  # the longest sample; by default the model's own limit, up to 4096
+
+    tensor_model_parallel_size: int = 1
+    sequence_parallel: bool | None = None  # by default, on under TP
+    context_parallel_size: int = 1
+    hierarchical_context_parallel_sizes: list[int] | None = None  # one level, which means flat CP
+    pipeline_model_parallel_size: int = 1
+    virtual_pipeline_model_parallel_size: int | None = None
+    num_layers_in_first_pipeline_stage: int | None = None
+    num_layers_in_last_pipeline_stage: int | None = None
+
+    recompute_granularity: str | None = None  # full or selective
+    recompute_method: str | None = None  # under full: uniform (the default) or block
+    recompute_num_layers: int | None = None  # under full: 1 by default
+    attention_backend: str = "auto"  # auto or flash, which name the same kernels
+    transformer_impl: str = "local"
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor_model_parallel_size * self.context_parallel_size * self.pipeline_model_parallel_size
+
+    @property
+    def uses_sequence_parallel(self) -> bool:
+        return self.tensor_model_parallel_size > 1 and self.sequence_parallel is not False
+
+    @property
+    def chunks_per_rank(self) -> int:
+        return self.virtual_pipeline_model_parallel_size or 1

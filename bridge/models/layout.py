@@ -1,0 +1,106 @@
+"""Whether a model can be built on a layout, and which layers each pipeline stage gets. Needs only the config."""
+
+from bridge.errors import BridgeError, require_at_least, require_choice
+from bridge.models.config import ModelConfig
+from bridge.models.decoder import Decoder
+
+ROPE_TYPES = ("default", "llama3", "linear", "yarn")
+_COUNTS = (
+    "seq_length",
+    "tensor_model_parallel_size",
+    "context_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "recompute_num_layers",
+)
+
+
+def check_settings(config: ModelConfig) -> None:
+    require_at_least(1, {f"model.{name}": getattr(config, name) for name in _COUNTS})
+    require_choice("model.recompute_granularity", config.recompute_granularity, (None, "full", "selective"))
+    require_choice("model.recompute_method", config.recompute_method, (None, "uniform", "block"))
+    require_choice("model.attention_backend", config.attention_backend, ("auto", "flash"))
+    require_choice("model.transformer_impl", config.transformer_impl, ("local",))
+    if config.recompute_granularity != "full" and (config.recompute_method or config.recompute_num_layers):
+        raise BridgeError("model.recompute_method and recompute_num_layers need model.recompute_granularity=full.")
+    if config.hierarchical_context_parallel_sizes not in (None, [config.context_parallel_size]):
+        raise BridgeError(
+            "model.hierarchical_context_parallel_sizes takes one level, equal to model.context_parallel_size: "
+            f"[{config.context_parallel_size}]."
+        )
+    staging = config.num_layers_in_first_pipeline_stage or config.num_layers_in_last_pipeline_stage
+    if config.pipeline_model_parallel_size == 1 and (config.chunks_per_rank > 1 or staging):
+        raise BridgeError(
+            "model.virtual_pipeline_model_parallel_size and model.num_layers_in_{first,last}_pipeline_stage need "
+            "model.pipeline_model_parallel_size of 2 or more."
+        )
+
+
+def check_world(config: ModelConfig, ranks: int) -> None:
+    if ranks % config.ranks_per_replica:
+        raise BridgeError(
+            f"TP {config.tensor_model_parallel_size} x CP {config.context_parallel_size} x "
+            f"PP {config.pipeline_model_parallel_size} needs a multiple of {config.ranks_per_replica} ranks, and this "
+            f"job has {ranks}. Start it with --nproc {config.ranks_per_replica} or with torchrun, or lower "
+            "model.tensor_model_parallel_size, model.context_parallel_size or model.pipeline_model_parallel_size."
+        )
+
+
+def check_function(decoder: Decoder) -> None:
+    """Refuse a config value that would change what the model computes and is not implemented."""
+    hf, rope = decoder.hf, decoder.hf.parsed.rope_parameters
+    for name, value, implemented in (
+        ("hidden_act", hf["hidden_act"], ("silu", "swish")),
+        ("attention_dropout", hf["attention_dropout"] or 0, (0,)),
+        ("rope_parameters.rope_type", rope["rope_type"], ROPE_TYPES),
+        ("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
+        ("is_causal", hf["is_causal"] is not False, (True,)),
+    ):
+        if value not in implemented:
+            raise BridgeError(
+                f"The model's {name} is {value}, and only {', '.join(map(str, implemented))} is implemented. "
+                f"To train it otherwise, set model.hf_config.{name}={implemented[0]}."
+            )
+
+
+def _indivisible(decoder: Decoder, tensor: int) -> str | None:
+    inner, qkv = decoder.hf["intermediate_size"], (decoder.heads + 2 * decoder.kv_heads) * decoder.head_size
+    for size, what in ((decoder.heads, "attention heads"), (inner, "MLP channels"), (qkv, "QKV channels")):
+        if size % tensor:
+            return f"{size} {what}"
+    return f"{decoder.kv_heads} KV heads" if decoder.kv_heads % tensor and tensor % decoder.kv_heads else None
+
+
+def check_model(config: ModelConfig, decoder: Decoder) -> None:
+    check_function(decoder)
+    if fault := _indivisible(decoder, config.tensor_model_parallel_size):
+        fitting = [str(size) for size in range(1, decoder.heads + 1) if not _indivisible(decoder, size)]
+        raise BridgeError(
+            f"model.tensor_model_parallel_size={config.tensor_model_parallel_size} does not divide the model's "
+            f"{fault}. Choose from {', '.join(fitting)}."
+        )
+    stage_sizes(config, decoder.layers)
+
+
+def _spread(total: int, parts: int) -> list[int]:
+    """As evenly as can be. The ends get spare layers last, as they also hold the embedding and the loss."""
+    spare = [*range(1, parts - 1), 0][: total % parts]
+    return [total // parts + (part in spare) for part in range(parts)]
+
+
+def stage_sizes(config: ModelConfig, layers: int) -> list[int]:
+    """The number of layers in each chunk, in the order that a token passes them."""
+    ranks, chunks = config.pipeline_model_parallel_size, config.chunks_per_rank
+    ends = {0: config.num_layers_in_first_pipeline_stage, ranks - 1: config.num_layers_in_last_pipeline_stage}
+    sizes = {rank: size for rank, size in ends.items() if size}
+    if free := [rank for rank in range(ranks) if rank not in sizes]:
+        sizes |= zip(free, _spread(layers - sum(sizes.values()), len(free)), strict=True)
+    if sum(sizes.values()) != layers or min(sizes.values()) < chunks:
+        raise BridgeError(
+            f"The model's {layers} layers cannot be split over {ranks * chunks} pipeline stages as asked: each needs "
+            "at least one, and none may be left over. Change model.pipeline_model_parallel_size, "
+            "model.virtual_pipeline_model_parallel_size or model.num_layers_in_{first,last}_pipeline_stage."
+        )
+    return [_spread(sizes[rank], chunks)[chunk] for chunk in range(chunks) for rank in range(ranks)]

@@ -1,0 +1,94 @@
+"""Observing one step on the training engine, and measuring it against the reference."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer import TransformerLayer
+
+from bridge.data.sample import Sample
+from bridge.preflight.reference import load_reference, probe_samples, run_reference
+from bridge.runtime import world
+from bridge.tasks.task import TokenLosses
+from bridge.training.config import Config
+from bridge.training.engine import Engine, MicroBatch, provider_for
+from bridge.training.inputs import describe_model, seq_length
+from bridge.weights.live import Gatherer
+
+Fragment = tuple[int | None, np.ndarray, torch.Tensor]  # a layer's outputs, or with None the losses, of some tokens
+
+
+def observe(engine: Engine, samples: Sequence[Sample]) -> list[Fragment]:
+    """Run the forward and backward passes, and return what every rank saw."""
+    fragments: list[Fragment] = []
+    starts = np.cumsum([0, *(len(sample.inputs) for sample in samples)])
+
+    def record(tokens: np.ndarray, layer: Any, _: Any, output: Any) -> None:
+        states = output[0].detach()[:, 0].float().cpu()
+        if len(states) < len(tokens):
+            tokens = tokens.reshape(-1, len(states))[parallel_state.get_tensor_model_parallel_rank()]
+        fragments.append((layer.layer_number - 1, tokens[tokens >= 0], states[tokens >= 0]))
+
+    def forward(chunk: Any, micro_batch: MicroBatch) -> Any:
+        members = [np.arange(starts[member], starts[member + 1]) for member in micro_batch.members]
+        tokens = np.concatenate([*members, [-1]])[micro_batch.batch.index]
+        with contextlib.ExitStack() as hooks:
+            for module in chunk.modules():
+                if isinstance(module, TransformerLayer):
+                    hooks.enter_context(module.register_forward_hook(functools.partial(record, tokens)))
+            output = engine.forward(chunk, micro_batch)
+        if isinstance(output, TokenLosses):
+            fragments.append((None, tokens[micro_batch.batch.places.numpy()], output.losses.detach().cpu()))
+        return output
+
+    engine.begin_step(1)
+    engine.run(engine.prepare(samples), forward, training=True)
+    return [fragment for theirs in world.gather(fragments) for fragment in theirs]
+
+
+def hf_gradients(engine: Engine) -> Iterator[tuple[str, torch.Tensor]]:
+    """The summed gradients that the optimizer would get, under Hugging Face's names."""
+    table = engine.provider.source.table
+    gatherer = Gatherer(engine.optimizer.gradient_shards(), table.megatron_shapes)
+    return gatherer.stream(table.to_hf(gatherer.store))
+
+
+def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float64)
+    return float(norm(found.cpu() - expected) / norm(expected).clamp(min=1e-30))
+
+
+def _assembled(fragments: Sequence[Fragment], layer: int | None, like: torch.Tensor) -> torch.Tensor:
+    whole = torch.zeros_like(like)
+    for tokens, values in ((tokens, values) for number, tokens, values in fragments if number == layer):
+        whole[tokens] = values
+    return whole
+
+
+def compare(config: Config) -> tuple[float, dict[str, float], dict[str, float]] | None:
+    """On rank 0, the differences in the per-token losses, each layer's output and each parameter's gradient."""
+    model = world.first_rank_first(lambda: describe_model(config))
+    provider = provider_for(config, model)
+    provider.initialize_model_parallel()
+    engine = Engine(config, provider, world.first_rank_first(provider.starting_weights))
+    samples = probe_samples(model, config.train.global_batch_size, seq_length(config, model), config.rng.seed)
+    fragments = observe(engine, samples)
+    if is_judge := dist.get_rank() == 0:
+        reference = load_reference(provider)
+        expected = run_reference(reference, samples)
+    dist.barrier(world.host_group())
+    gradients = {
+        name: _difference(found, reference.get_parameter(name).grad) for name, found in hf_gradients(engine) if is_judge
+    }
+    if not is_judge:
+        return None
+    outputs = {
+        name: _difference(_assembled(fragments, layer, states), states)
+        for layer, (name, states) in enumerate(expected.outputs.items())
+    }
+    return _difference(_assembled(fragments, None, expected.losses), expected.losses), outputs, gradients

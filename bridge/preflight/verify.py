@@ -1,0 +1,81 @@
+"""Running a model on a layout beside its Hugging Face implementation."""
+
+import dataclasses
+import functools
+import re
+import warnings
+from dataclasses import dataclass
+
+from bridge.models.families import launch_with_families
+from bridge.runtime.launch import world_size
+from bridge.runtime.megatron import import_quietly
+from bridge.training.checks import check_config
+from bridge.training.config import Config
+from bridge.training.overrides import normalised
+
+# Of the norm of a difference, over that of the fp32 reference.
+TOLERANCES = {"fp32": 1e-4, "bf16_mixed": 0.1}
+
+
+@dataclass
+class Report:
+    """Relative differences from the reference."""
+
+    tolerance: float
+    losses: float
+    outputs: dict[str, float]  # by layer, in the order of the forward pass
+    gradients: dict[str, float]  # by parameter
+
+    @property
+    def matches(self) -> bool:
+        return all(map(self._is_close, [self.losses, *self.outputs.values(), *self.gradients.values()]))
+
+    def _is_close(self, difference: float) -> bool:
+        return difference <= self.tolerance  # and so not NaN
+
+    @property
+    def first_divergence(self) -> str | None:
+        """A fault spreads forward through the outputs, and backward through the gradients."""
+        candidates = [(f"the output of {layer}", difference) for layer, difference in self.outputs.items()]
+        candidates.append(("the loss", self.losses))
+        candidates += [(f"the gradient of {name}", difference) for name, difference in reversed(self.gradients.items())]
+        return next((what for what, difference in candidates if not self._is_close(difference)), None)
+
+    def __str__(self) -> str:
+        layers: dict[str, list[str]] = {}
+        for name in self.gradients:
+            layer = re.match(r".*?\.\d+(?=\.)", name)
+            layers.setdefault(layer[0] if layer else name.rpartition(".")[0], []).append(name)
+        width = max(map(len, layers)) + 2
+        lines = [f"{'Relative difference':<{width}}{'Output':>9}{'Gradient':>11}  Worst parameter"]
+        for layer, names in layers.items():
+            worst = max(names, key=lambda name: (not self._is_close(self.gradients[name]), self.gradients[name]))
+            output = f"{self.outputs[layer]:.1e}" if layer in self.outputs else ""
+            lines.append(f"{layer:<{width}}{output:>9}{self.gradients[worst]:>11.1e}  {worst[len(layer) + 1 :]}")
+        lines.append(f"{'per-token loss':<{width}}{self.losses:>9.1e}")
+        if self.matches:
+            return "\n".join([*lines, f"MATCH: every difference is within {self.tolerance:g}."])
+        return "\n".join([*lines, f"MISMATCH beyond {self.tolerance:g}, first in {self.first_divergence}."])
+
+
+def recipe() -> Config:
+    """A batch that is small enough for a laptop."""
+    config = Config()
+    config.model.seq_length, config.train.global_batch_size = 64, 8
+    return config
+
+
+def verify(config: Config, nproc: int | None = None) -> Report | None:
+    """In fp32, unless `mixed_precision` is set. Returns the report on rank 0."""
+    config = dataclasses.replace(normalised(config), mixed_precision=config.mixed_precision or "fp32")
+    check_config(config, world_size(nproc))
+    return launch_with_families(functools.partial(_verify, config), nproc, config.dist.distributed_timeout_minutes)
+
+
+def _verify(config: Config) -> Report | None:
+    import_quietly()
+    from bridge.preflight.comparison import compare
+
+    with warnings.catch_warnings(action="ignore"):
+        differences = compare(config)
+    return differences and Report(TOLERANCES[config.mixed_precision or "fp32"], *differences)

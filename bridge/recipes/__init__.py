@@ -1,0 +1,34 @@
+"""Functions that return configs. They touch no network."""
+
+import contextlib
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from bridge.errors import BridgeError, did_you_mean
+from bridge.recipes import llama, qwen
+from bridge.recipes.generic import finetune, pretrain
+from bridge.training.config import Config
+
+RECIPES: dict[str, Callable[[], Config]] = {"pretrain": pretrain, "finetune": finetune}
+RECIPES |= {name: item for family in (llama, qwen) for name, item in vars(family).items() if name.endswith("_config")}
+
+
+def __getattr__(name: str) -> Callable[[], Config]:
+    with contextlib.suppress(KeyError):
+        return RECIPES[name.replace("_finetune_config", "_sft_config")]
+    raise AttributeError(f"{name} is not a recipe. {did_you_mean(name, RECIPES)}")
+
+
+def load_recipe(name: str) -> Config:
+    """Call a recipe by its name, or as `my.module:function`."""
+    if ":" in name and (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        recipe = pkgutil.resolve_name(name) if ":" in name else __getattr__(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise BridgeError(f"The recipe was not found (see `bridge recipes`): {error}") from None
+    if not callable(recipe) or not isinstance(config := recipe(), Config):
+        raise BridgeError(f"{name} is not a recipe: it must be a function that returns a bridge.Config.")
+    return config

@@ -1,0 +1,67 @@
+"""The device of this rank."""
+
+import functools
+import resource
+import sys
+import time
+
+import torch
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches wins.
+_PEAK_TFLOPS = {
+    "GB200": 2500.0,
+    "B200": 2250.0,
+    "H200 NVL": 835.0,
+    "H100 NVL": 835.0,
+    "H100 PCIe": 756.0,
+    "H200": 989.0,
+    "H100": 989.0,
+    "H800": 989.0,
+    "A100": 312.0,
+    "A800": 312.0,
+}
+
+
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def has_fast_bf16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def upload(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy to the device without waiting for the work that is queued on it."""
+    return tensor.pin_memory().to(current_device(), non_blocking=True) if torch.cuda.is_available() else tensor
+
+
+def synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def peak_memory_gb() -> float:
+    """The most that this process has held on its device, in GiB."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+@functools.cache
+def peak_tflops(dtype: torch.dtype) -> float:
+    """The rate that MFU is a share of: the data sheet's, or else that of a matrix product measured now."""
+    device = current_device()
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        for name, rate in _PEAK_TFLOPS.items():
+            if name in torch.cuda.get_device_name():
+                return rate
+    size = 8192 if device.type == "cuda" else 1024
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype)
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds) / 1e12

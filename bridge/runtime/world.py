@@ -1,0 +1,115 @@
+"""The ranks of a job: joining them, arranging them, and agreeing among them."""
+
+import functools
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from bridge.errors import BridgeError
+from bridge.runtime.cpu import adapt_megatron
+from bridge.runtime.megatron import import_quietly
+
+# A rank that dies closes its sockets, so that waiting ends at once however long this is.
+_PATIENCE = timedelta(days=30)
+DEFAULT_TIMEOUT_MINUTES = 10.0
+_own_arrangement: dist.ProcessGroup | None = None
+
+
+def join(timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES, store: dist.Store | None = None) -> None:
+    """Join the ranks that the environment describes, or form a world of one. Keeps a world that exists."""
+    if dist.is_initialized():
+        return
+    if torch.cuda.is_available():
+        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        if local_rank >= gpus:
+            raise BridgeError(
+                f"This machine has {gpus} GPU(s), too few for its ranks. Start at most {gpus}, "
+                'or set CUDA_VISIBLE_DEVICES="" to run them on CPU.'
+            )
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group(
+        "nccl" if torch.cuda.is_available() else "gloo",
+        store=store if "WORLD_SIZE" in os.environ else dist.HashStore(),
+        rank=int(os.environ.get("RANK", 0)),
+        world_size=int(os.environ.get("WORLD_SIZE", 1)),
+        timeout=timedelta(minutes=timeout_minutes),
+    )
+
+
+def arrange(tensor: int, pipeline: int, virtual: int | None, context: int, timeout_minutes: float) -> None:
+    """Create Megatron-Core's process groups, in place of any that this made for another layout."""
+    global _own_arrangement
+    import_quietly()
+    from megatron.core import parallel_state
+
+    if not torch.cuda.is_available():
+        adapt_megatron()
+    if parallel_state.model_parallel_is_initialized():
+        if (tensor, pipeline, virtual, context) == (
+            parallel_state.get_tensor_model_parallel_world_size(),
+            parallel_state.get_pipeline_model_parallel_world_size(),
+            parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+            parallel_state.get_context_parallel_world_size(),
+        ):
+            return
+        if parallel_state.get_model_parallel_group() is not _own_arrangement:
+            raise BridgeError(
+                "Megatron-Core's process groups are already set up, with other sizes than the provider's. Give the "
+                "provider the same TP, PP, VPP and CP sizes, or call parallel_state.destroy_model_parallel() first."
+            )
+        parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor,
+        pipeline,
+        virtual,
+        context_parallel_size=context,
+        distributed_timeout_minutes=timeout_minutes,
+        create_gloo_process_groups=False,
+    )
+    _own_arrangement = parallel_state.get_model_parallel_group()
+
+
+@functools.cache
+def _host_group(world: dist.ProcessGroup, purpose: str) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)  # type: ignore[return-value]
+
+
+def host_group(purpose: str = "main") -> dist.ProcessGroup:
+    """All ranks over Gloo, with no time limit. Each thread that talks needs its own, first asked for by the main one."""
+    return _host_group(dist.group.WORLD, purpose)
+
+
+def gather[T](value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=group or host_group())
+    return values
+
+
+def from_first_rank[T](compute: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
+    """Run `compute` on rank 0 alone and give its result, or its refusal, to all."""
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome = [compute()]
+        except BridgeError as error:
+            outcome = [error]
+    if dist.get_world_size() > 1:
+        dist.broadcast_object_list(outcome, src=0, group=group or host_group())
+    if isinstance(outcome[0], BridgeError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def first_rank_first[T](compute: Callable[[], T]) -> T:
+    """Run `compute` on rank 0, then on the others, which find what it downloaded or cached."""
+    results: list[T] = []
+    from_first_rank(lambda: results.append(compute()))
+    if not results:
+        results.append(compute())
+    dist.barrier(host_group())
+    return results[0]

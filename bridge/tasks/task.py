@@ -1,0 +1,32 @@
+"""What the loop asks of a task."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+
+class TokenLosses(NamedTuple):
+    """A task never divides: the step does so once, by the number of tokens that count in the whole global batch."""
+
+    losses: torch.Tensor
+    mask: torch.Tensor
+
+    def sum_and_count(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.where(self.mask, self.losses, 0).sum(), self.mask.sum()
+
+
+class Task(Protocol):
+    """Made on every rank from the model's provider, once the ranks are arranged."""
+
+    def size(self, sample: Any) -> int:
+        """The tokens that a sample takes up in a micro-batch."""
+
+    def flops(self, samples: Sequence[Any]) -> float:
+        """The useful work of one forward pass."""
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """This rank's share of a micro-batch, on the host. With no samples, a filler in which nothing counts."""
+
+    def forward(self, chunk: Any, batch: Any) -> torch.Tensor | TokenLosses:
+        """The losses on the last pipeline stage, and the hidden states on the others."""

@@ -1,0 +1,55 @@
+"""The entry points for training."""
+
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bridge.errors import BridgeError
+from bridge.models.families import launch_with_families
+from bridge.models.hub import is_hub_id
+from bridge.models.layout import check_model
+from bridge.runtime.launch import world_size
+from bridge.runtime.megatron import import_quietly
+from bridge.training.checks import check_config
+from bridge.training.config import Config
+from bridge.training.inputs import describe_model
+from bridge.training.overrides import normalised
+
+
+def pretrain(config: Config, nproc: int | None = None, task: Callable[[Any], Any] | None = None) -> Path:
+    """Train to the end, and return the run's folder.
+
+    Runs in this process, which may be one rank of many, or else on `nproc` new ranks. `task` makes a `Task` from the
+    model's provider. A run that is told to stop early saves, and raises `Preempted`.
+    """
+    config = normalised(config)
+    check_config(config, world_size(nproc))
+    config.dataset.check()
+    job = functools.partial(_train, config, task, time.time())
+    return launch_with_families(job, nproc, config.dist.distributed_timeout_minutes)
+
+
+def finetune(config: Config, nproc: int | None = None, task: Callable[[Any], Any] | None = None) -> Path:
+    """The same loop as `pretrain`, but never from random weights."""
+    if not (config.model.load_weights or config.checkpoint.pretrained_checkpoint):
+        raise BridgeError(
+            "A fine-tune needs weights to start from. Set model.load_weights=true or checkpoint.pretrained_checkpoint, "
+            "or use `pretrain` to train from scratch."
+        )
+    return pretrain(config, nproc, task)
+
+
+def check_offline(config: Config, nproc: int | None = None) -> None:
+    """All that can be checked with no download: the settings, and a local model against the layout."""
+    check_config(config, nproc)
+    if (path := config.model.hf_path or config.checkpoint.pretrained_checkpoint) and not is_hub_id(path):
+        check_model(config.model, describe_model(config).decoder)
+
+
+def _train(*arguments: Any) -> Path:
+    import_quietly()
+    from bridge.training.setup import train
+
+    return train(*arguments)

@@ -1,0 +1,68 @@
+"""Refusing settings that are out of range or would have no effect."""
+
+import importlib.util
+import operator
+
+from bridge.errors import BridgeError, require_at_least, require_choice
+from bridge.models import layout
+from bridge.training.config import Config
+
+_POSITIVE = """train.train_iters train.global_batch_size train.micro_batch_size train.eval_interval
+    scheduler.lr_decay_iters scheduler.lr_wsd_decay_iters checkpoint.save_interval checkpoint.most_recent_k
+    logger.log_interval profiling.profile_step_start"""
+_NOT_NEGATIVE = """train.eval_iters train.exit_duration_in_mins optimizer.lr optimizer.min_lr optimizer.weight_decay
+    optimizer.adam_beta1 optimizer.adam_beta2 optimizer.clip_grad scheduler.lr_warmup_iters rng.seed
+    scheduler.lr_warmup_fraction checkpoint.rolling_interval_in_mins"""
+_ABOVE_ZERO = "train.num_epochs optimizer.adam_eps dist.distributed_timeout_minutes"
+
+
+def check_config(config: Config, ranks: int | None = None) -> None:
+    for minimum, keys in ((1, _POSITIVE), (0, _NOT_NEGATIVE), (1e-30, _ABOVE_ZERO)):
+        require_at_least(minimum, {key: operator.attrgetter(key)(config) for key in keys.split()})
+    layout.check_settings(config.model)
+    optimizer, scheduler, ddp, logger = config.optimizer, config.scheduler, config.ddp, config.logger
+    profiling = config.profiling
+    require_choice("mixed_precision", config.mixed_precision or "fp32", ("bf16_mixed", "fp32"))
+    require_choice(
+        "scheduler.lr_decay_style", scheduler.lr_decay_style.lower(), ("cosine", "linear", "constant", "wsd")
+    )
+    implied = "optim" if ddp.use_distributed_optimizer else "no_shard"
+    require_choice(
+        f"With ddp.use_distributed_optimizer={ddp.use_distributed_optimizer}, ddp.data_parallel_sharding_strategy",
+        ddp.data_parallel_sharding_strategy or implied,
+        [implied],
+    )
+    for is_wrong, message in (
+        ((optimizer.min_lr or 0) > optimizer.lr, "optimizer.min_lr must not be above optimizer.lr."),
+        (
+            max(optimizer.adam_beta1, optimizer.adam_beta2, scheduler.lr_warmup_fraction) >= 1,
+            "optimizer.adam_beta1, optimizer.adam_beta2 and scheduler.lr_warmup_fraction must be below 1.",
+        ),
+        (
+            scheduler.lr_wsd_decay_iters and scheduler.lr_decay_style.lower() != "wsd",
+            "scheduler.lr_wsd_decay_iters needs scheduler.lr_decay_style=WSD.",
+        ),
+        (
+            ddp.overlap_param_gather and not (ddp.use_distributed_optimizer and ddp.overlap_grad_reduce),
+            "ddp.overlap_param_gather needs ddp.use_distributed_optimizer and ddp.overlap_grad_reduce.",
+        ),
+        (
+            (logger.wandb_entity or logger.wandb_exp_name) and not logger.wandb_project,
+            "logger.wandb_entity and logger.wandb_exp_name need logger.wandb_project.",
+        ),
+        (
+            profiling.profile_step_end and not 0 < (profiling.profile_step_start or 0) <= profiling.profile_step_end,
+            "profiling.profile_step_end needs a profiling.profile_step_start that is no later.",
+        ),
+        (
+            ranks and not set(profiling.profile_ranks) <= set(range(ranks)),
+            f"profiling.profile_ranks must be among this job's {ranks} ranks.",
+        ),
+    ):
+        if is_wrong:
+            raise BridgeError(message)
+    for wanted, package in ((logger.tensorboard_dir, "tensorboard"), (logger.wandb_project, "wandb")):
+        if wanted and not importlib.util.find_spec(package):
+            raise BridgeError(f"Logging to {package} needs that package: install Bridge with its `{package}` extra.")
+    if ranks:
+        layout.check_world(config.model, ranks)

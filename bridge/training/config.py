@@ -1,0 +1,108 @@
+"""A run's settings. Importing this loads no torch."""
+
+from dataclasses import dataclass, field
+
+from bridge.data.config import DatasetConfig
+from bridge.models.config import ModelConfig
+
+
+@dataclass(slots=True)
+class TrainConfig:
+    train_iters: int | None = None  # wins over num_epochs
+    num_epochs: float = 1.0
+    global_batch_size: int = 32  # samples in a step
+    micro_batch_size: int = 1  # times model.seq_length tokens when packing, or else samples
+    eval_interval: int | None = None  # validation also runs at the last step
+    eval_iters: int | None = None  # global batches to validate on; all by default
+    exit_duration_in_mins: float | None = None
+    skip_iterations: list[int] = field(default_factory=list)  # steps whose samples are passed over
+
+
+@dataclass(slots=True)
+class OptimizerConfig:
+    lr: float = 1e-5
+    min_lr: float | None = None  # a tenth of lr by default
+    weight_decay: float = 0.1  # not on norms or biases
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.95
+    adam_eps: float = 1e-8
+    clip_grad: float = 1.0  # 0 for no clipping
+
+
+@dataclass(slots=True)
+class SchedulerConfig:
+    lr_decay_style: str = "cosine"  # cosine, linear, constant or WSD
+    lr_warmup_iters: int | None = None  # wins over lr_warmup_fraction
+    lr_warmup_fraction: float = 0.03  # of lr_decay_iters
+    lr_decay_iters: int | None = None  # the step at which min_lr is reached; the last by default
+    lr_wsd_decay_iters: int | None = None  # the length of WSD's linear decay; a tenth of lr_decay_iters by default
+
+
+@dataclass(slots=True)
+class CheckpointConfig:
+    save: str | None = None  # the run's folder; a new one under runs/ by default
+    load: str | None = None  # a run to resume from, while `save` holds no checkpoint
+    pretrained_checkpoint: str | None = None  # weights to start from, in place of model.hf_path's
+    save_interval: int | None = None  # the last step is always saved
+    rolling_interval_in_mins: float = 30.0
+    async_save: bool = True
+    most_recent_k: int | None = None  # all are kept by default
+    allow_changes: bool = False  # resume even though the model, data, seed, batch, optimizer or schedule differ
+
+
+@dataclass(slots=True)
+class DdpConfig:
+    use_distributed_optimizer: bool = True
+    data_parallel_sharding_strategy: str | None = None  # optim or no_shard, as use_distributed_optimizer implies
+    overlap_grad_reduce: bool = True
+    overlap_param_gather: bool | None = None  # by default, on with the two above
+
+
+@dataclass(slots=True)
+class LoggerConfig:
+    log_interval: int = 1
+    logging_level: int = 20
+    filter_warnings: bool = True
+    sample_prompts: list[str] = field(default_factory=list)  # the model answers them before and after training
+    tensorboard_dir: str | None = None
+    wandb_project: str | None = None
+    wandb_entity: str | None = None
+    wandb_exp_name: str | None = None
+
+
+@dataclass(slots=True)
+class ProfilingConfig:
+    profile_step_start: int | None = None
+    profile_step_end: int | None = None  # the last step to trace; the same as the first by default
+    profile_ranks: list[int] = field(default_factory=lambda: [0])
+
+
+@dataclass(slots=True)
+class RngConfig:
+    seed: int = 1234
+
+
+@dataclass(slots=True)
+class DistConfig:
+    distributed_timeout_minutes: float = 10.0
+
+
+@dataclass(slots=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    ddp: DdpConfig = field(default_factory=DdpConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
+    rng: RngConfig = field(default_factory=RngConfig)
+    dist: DistConfig = field(default_factory=DistConfig)
+    mixed_precision: str | None = None  # bf16_mixed, or fp32 by default on a device without bf16 arithmetic
+
+    @property
+    def validation(self) -> TrainConfig:
+        """Megatron-Bridge's home for `eval_interval` and `eval_iters`."""
+        return self.train

@@ -1,0 +1,35 @@
+"""Opening the model and the data that a config names. Needs no GPU and no other rank."""
+
+from bridge.data.corpus import open_corpus
+from bridge.data.sample import Corpus
+from bridge.errors import BridgeError
+from bridge.models.pretrained import Pretrained
+from bridge.training.config import Config
+
+DEFAULT_SEQ_LENGTH = 4096
+
+
+def describe_model(config: Config) -> Pretrained:
+    """The model's config and tokenizer. Its weights are fetched when they are first asked for."""
+    checkpoint = config.checkpoint.pretrained_checkpoint
+    if not (path := config.model.hf_path or checkpoint):
+        raise BridgeError("No model was named. Pass --hf-path (model.hf_path) with a hub id or a folder.")
+    model = Pretrained.open(path, config.model.hf_config)
+    return model.with_weights_of(checkpoint) if checkpoint else model
+
+
+def seq_length(config: Config, model: Pretrained) -> int:
+    return config.model.seq_length or min(model.config["max_position_embeddings"], DEFAULT_SEQ_LENGTH)
+
+
+def open_data(config: Config, model: Pretrained | None = None) -> Corpus:
+    model = model or describe_model(config)
+    assert model.folder is not None
+    return open_corpus(
+        config.dataset,
+        tokenizer_folder=model.folder,
+        vocab_size=model.config["vocab_size"],
+        seq_length=seq_length(config, model),
+        seed=config.rng.seed,
+        trust_remote_code=config.model.trust_remote_code,
+    )

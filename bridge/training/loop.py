@@ -1,0 +1,169 @@
+"""The one training loop."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from bridge.data.sample import Corpus
+from bridge.errors import BridgeError, Preempted
+from bridge.models.conversion import export_live
+from bridge.runtime.device import current_device, peak_memory_gb, peak_tflops
+from bridge.training import run_folder
+from bridge.training.answers import answer_prompts
+from bridge.training.batches import Progress, global_batches
+from bridge.training.config import Config
+from bridge.training.diagnosis import explain
+from bridge.training.engine import Engine, Outcome
+from bridge.training.metrics import Metrics, log
+from bridge.training.saver import Saver
+from bridge.training.schedule import Schedule
+
+
+@dataclass
+class Loop:
+    config: Config
+    engine: Engine
+    corpus: Corpus
+    metrics: Metrics
+    saver: Saver
+    folder: Path
+    must_stop: Callable[[], bool]
+
+    def run(self, progress: Progress, last: int, assets: Mapping[str, bytes]) -> None:
+        config, engine = self.config, self.engine
+        schedule = Schedule.of(config, last)
+        peak_tflops(engine.provider.params_dtype)  # measured once, outside any step's time
+        if config.logger.sample_prompts and progress.iteration == 0:
+            log.info(f"Before training:{answer_prompts(engine, config)}")
+
+        clock = time.perf_counter()
+        batches = global_batches(config.train, self.corpus, progress, engine.prepare)
+        while progress.iteration < last:
+            try:
+                batch = next(batches)
+            except BridgeError:  # a stream's bad record comes to light only now
+                self._save(progress, rolling=True, wait=True)
+                raise
+            iteration, outcome = batch.progress.iteration, None
+            lr = schedule.rate(iteration)
+            if iteration in config.train.skip_iterations:
+                log.info(f"Skipped step {iteration}.")
+            else:
+                with self._profiling(iteration):
+                    outcome = engine.train_step(iteration, batch.micro_batches, lr)
+                if not math.isfinite(outcome.loss_sum + (outcome.grad_norm or 0)):
+                    cause = explain(engine, batch)
+                    self._save(progress, rolling=True, wait=True)
+                    raise BridgeError(
+                        f"Step {iteration} is not finite (loss {outcome.loss}, gradient norm {outcome.grad_norm}). "
+                        f"{cause} The weights were not updated, and no earlier step is lost. To resume past it, add "
+                        f"checkpoint.save={self.folder} "
+                        f"'train.skip_iterations={[*config.train.skip_iterations, iteration]}'."
+                    )
+            updates = progress.updates + bool(outcome and outcome.tokens)
+            progress = dataclasses.replace(batch.progress, updates=updates)
+            seconds = time.perf_counter() - clock
+            stops, is_stale, memory = _highest(self.must_stop(), self.saver.is_stale(seconds), peak_memory_gb())
+
+            self.metrics.advance(seconds)
+            if outcome and _is_due(iteration, config.logger.log_interval, last):
+                self._record("train", iteration, outcome, lr, self._work(batch.samples), seconds, memory)
+            if _is_due(iteration, config.train.eval_interval, last):
+                self._validate(iteration, memory)
+            is_lasting = _is_due(iteration, config.checkpoint.save_interval, last)
+            if is_lasting or is_stale or stops:
+                self._save(progress, rolling=not is_lasting, wait=bool(stops) or iteration == last)
+            self.saver.finish(wait=False)
+            if stops and iteration < last:
+                log.info(f"Saved step {iteration} and stopped. Run again with checkpoint.save={self.folder} to resume.")
+                run_folder.set_status(self.folder, "preempted")
+                raise Preempted
+            clock = time.perf_counter()
+
+        export_live(engine.chunks, engine.provider.source, assets, self.folder / run_folder.EXPORT, overwrite=True)
+        run_folder.set_status(self.folder, "finished")
+        if config.logger.sample_prompts:
+            log.info(f"After training:{answer_prompts(engine, config)}")
+        log.info(f"Finished. The model is in {self.folder / run_folder.EXPORT}.")
+
+    def _save(self, progress: Progress, rolling: bool, wait: bool) -> None:
+        self.metrics.sync()
+        self.saver.save(progress, rolling, wait)
+
+    def _validate(self, iteration: int, memory: float) -> None:
+        samples, size, limit = self.corpus.validation, self.config.train.global_batch_size, self.config.train.eval_iters
+        if not (starts := range(0, len(samples), size)[:limit]):
+            return
+        clock, totals = time.perf_counter(), []
+        for start in starts:
+            batch = [samples[index] for index in range(start, min(start + size, len(samples)))]
+            totals.append((*self.engine.evaluate(self.engine.prepare(batch))[:2], *self._work(batch)))
+        loss_sum, tokens, real_tokens, flops = map(sum, zip(*totals, strict=True))
+        seconds = time.perf_counter() - clock
+        self._record("validation", iteration, Outcome(loss_sum, tokens), None, (real_tokens, flops), seconds, memory)
+
+    def _work(self, samples: Sequence[Any]) -> tuple[int, float]:
+        return sum(map(self.engine.task.size, samples)), self.engine.task.flops(samples)
+
+    def _record(
+        self,
+        split: str,
+        iteration: int,
+        outcome: Outcome,
+        lr: float | None,
+        work: tuple[int, float],
+        seconds: float,
+        memory: float,
+    ) -> None:
+        real_tokens, forward_flops = work
+        tflops = forward_flops * (3 if split == "train" else 1) / seconds / dist.get_world_size() / 1e12
+        self.metrics.write(
+            {
+                "split": split,
+                "iteration": iteration,
+                "loss": outcome.loss,
+                "grad_norm": outcome.grad_norm,
+                "lr": lr,
+                "tokens": outcome.tokens,
+                "seconds": seconds,
+                "tokens_per_second": real_tokens / seconds,
+                "tflops": tflops,
+                "mfu": tflops / peak_tflops(self.engine.provider.params_dtype),
+                "memory_gb": memory,
+            }
+        )
+
+    @contextlib.contextmanager
+    def _profiling(self, iteration: int) -> Iterator[None]:
+        settings = self.config.profiling
+        first = settings.profile_step_start or math.inf
+        if dist.get_rank() not in settings.profile_ranks or not first <= iteration <= (
+            settings.profile_step_end or first
+        ):
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+        (traces := self.folder / "traces").mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(traces / f"step_{iteration}_rank_{dist.get_rank()}.json.gz"))
+
+
+def _is_due(iteration: int, interval: int | None, last: int) -> bool:
+    return iteration == last or (interval is not None and iteration % interval == 0)
+
+
+def _highest(*values: float) -> list[float]:
+    """Over all ranks, so that they decide alike."""
+    if dist.get_world_size() == 1:
+        return list(values)
+    shared = torch.tensor(values, dtype=torch.float32, device=current_device())
+    dist.all_reduce(shared, dist.ReduceOp.MAX)
+    return shared.tolist()

@@ -1,0 +1,121 @@
+"""Changing a config by dotted keys, from a YAML file or the command line."""
+
+import contextlib
+import dataclasses
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bridge.errors import BridgeError, did_you_mean
+from bridge.training.config import Config
+
+# Other names for a value that is stored once.
+ALIASES = {
+    "validation.eval_interval": "train.eval_interval",
+    "validation.eval_iters": "train.eval_iters",
+    "dataset.seq_length": "model.seq_length",
+    "dataset.global_batch_size": "train.global_batch_size",
+    "dataset.micro_batch_size": "train.micro_batch_size",
+}
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _types(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for entry in dataclasses.fields(section):
+        if dataclasses.is_dataclass(entry.type):
+            yield from _types(entry.type, f"{entry.name}.")
+        else:
+            yield prefix + entry.name, entry.type
+
+
+KEYS = dict(_types(Config))
+
+
+def set_key(config: Config, key: str, value: Any) -> None:
+    key = ALIASES.get(key, key)
+    *sections, name = key.split(".")
+    if len(sections) > 1 and typing.get_origin(KEYS.get(".".join(sections[:2]))) is dict:
+        entries = getattr(getattr(config, sections[0]), sections[1])
+        for section in sections[2:]:
+            entries = entries.setdefault(section, {})
+        entries[name] = value
+        return
+    if key not in KEYS:
+        same_name = [known for known in KEYS if known.split(".")[-1] == name]
+        raise BridgeError(f"{key} is not a setting. {did_you_mean(key, same_name or [*KEYS, *ALIASES])}")
+    setattr(getattr(config, sections[0]) if sections else config, name, _converted(key, value))
+
+
+def _is_text(key: str) -> bool:
+    return KEYS.get(key) in (str, str | None)
+
+
+def _plain(values: Any) -> Any:
+    """With any `${...}` left as the user wrote it."""
+    return OmegaConf.to_container(values, resolve=False)
+
+
+def _converted(key: str, value: Any) -> Any:
+    if _is_text(key) and isinstance(value, str | Path):
+        return str(value)
+    schema = OmegaConf.structured(dataclasses.make_dataclass("Setting", [("value", KEYS[key])]))
+    with contextlib.suppress(OmegaConfBaseException):
+        schema.value = value
+        if not (OmegaConf.is_interpolation(schema, "value") or OmegaConf.is_missing(schema, "value")):
+            return _plain(schema)["value"]
+    kind = KEYS[key].__name__ if isinstance(KEYS[key], type) else KEYS[key]
+    raise BridgeError(f"{key} takes {kind}, not {value!r}.")
+
+
+def apply_override(config: Config, override: str) -> None:
+    """Apply one `section.key=value`."""
+    key, equals, text = override.lstrip("+").partition("=")
+    if not equals:
+        raise BridgeError(f"{override} is neither an option nor a setting. Settings are written section.key=value.")
+    value: Any = None if text in ("null", "None") else text
+    if value is not None and not _is_text(key):
+        try:
+            value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+        except (yaml.YAMLError, OmegaConfBaseException):
+            raise BridgeError(f"The value of {key} cannot be read: {text!r}. Write a list as [a,b].") from None
+    for leaf, leaf_value in _leaves({key: value}):
+        set_key(config, leaf, leaf_value)
+
+
+def apply_yaml(config: Config, path: Path) -> None:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            values = _plain(OmegaConf.load(file))
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise BridgeError(f"{path} cannot be read as YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise BridgeError(f"{path} should hold sections of settings, such as `train: {{train_iters: 10}}`.")
+    for key, value in _leaves(values):
+        is_empty_section = value in (None, {}) and any(known.startswith(f"{key}.") for known in KEYS)
+        if not is_empty_section:
+            set_key(config, key, value)
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def normalised(config: Config) -> Config:
+    """A copy with each value checked against its type, for configs that were edited in Python."""
+    result = Config()
+    for key in KEYS:
+        section, _, name = key.rpartition(".")
+        set_key(result, key, getattr(getattr(config, section) if section else config, name))
+    return result

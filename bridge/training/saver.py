@@ -1,0 +1,109 @@
+"""Saving a run's checkpoints: each rank writes its shards, and one rename makes them a checkpoint."""
+
+import dataclasses
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from bridge.errors import BridgeError
+from bridge.runtime import world
+from bridge.runtime.background import in_background
+from bridge.training.batches import Progress
+from bridge.training.config import CheckpointConfig
+from bridge.training.engine import Engine
+from bridge.training.optimizer import STATE_PREFIXES
+from bridge.training.run_folder import PARTIAL_PREFIX
+from bridge.weights.checkpoint import point_trackers_at, read_manifest, write_description
+from bridge.weights.live import host_copies, settle, write_shards
+from bridge.weights.megatron_files import Record, iteration_name, iterations_in, write_metadata
+from bridge.weights.output import sync_tree
+
+
+class Saver:
+    def __init__(
+        self,
+        folder: Path,
+        config: CheckpointConfig,
+        engine: Engine,
+        assets: Mapping[str, bytes],
+        identity: Mapping[str, Any],
+    ) -> None:
+        self._folder, self._config, self._engine, self._assets, self._identity = (
+            folder,
+            config,
+            engine,
+            assets,
+            identity,
+        )
+        self._shards, self._table = [*engine.shards, *engine.optimizer.state_shards()], engine.provider.source.table
+        self._shapes = {
+            prefix + key: shape
+            for key, shape in self._table.megatron_shapes.items()
+            for prefix in ("", *STATE_PREFIXES)
+        }
+        self._group = world.host_group("checkpoints")
+        self._pending: Future[None] | None = None
+        self._snapshot_time, self._write_seconds = time.monotonic(), 0.0
+        self._saved = max(iterations_in(folder), default=0)
+
+    def is_stale(self, step_seconds: float) -> bool:
+        """Whether waiting one more step would let the newest checkpoint grow older than the rolling interval."""
+        age = time.monotonic() - self._snapshot_time + step_seconds + self._write_seconds
+        return age >= self._config.rolling_interval_in_mins * 60
+
+    def save(self, progress: Progress, rolling: bool, wait: bool = False) -> None:
+        """A rolling checkpoint lasts only until there is a newer one."""
+        self.finish()
+        if progress.iteration <= self._saved:
+            return
+        self._saved, self._snapshot_time = progress.iteration, time.monotonic()
+        settle(self._engine.chunks)
+        copies = host_copies(self._shards)
+        if self._config.async_save and not wait:
+            snapshot = list(copies)
+            self._pending = in_background(lambda: self._write(snapshot, progress, rolling))
+        else:
+            self._write(copies, progress, rolling)
+
+    def finish(self, wait: bool = True) -> None:
+        """Raise the error of a save in the background, if it had one."""
+        if self._pending and (wait or self._pending.done()):
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def _write(self, chunks: Iterable[Any], progress: Progress, rolling: bool) -> None:
+        final = self._folder / iteration_name(progress.iteration)
+        draft = final.with_name(PARTIAL_PREFIX + final.name)
+        training = {"progress": dataclasses.asdict(progress), "identity": self._identity}
+
+        def commit(records: list[Record]) -> None:
+            write_metadata(draft, records, self._shapes, self._table, progress.iteration)
+            manifest = {"rolling": rolling, "training": training}
+            write_description(draft, self._assets, manifest, progress.iteration, progress.samples)
+            sync_tree(draft)
+            draft.rename(final)
+            tidy(self._folder, self._config.most_recent_k)
+
+        try:
+            write_shards(draft, chunks, self._group, commit)
+        except BridgeError as error:
+            raise BridgeError(
+                f"{error} Earlier checkpoints are intact. Make room, and the same command resumes from the newest."
+            ) from None
+        self._write_seconds = time.monotonic() - self._snapshot_time
+
+
+def tidy(folder: Path, keep: int | None) -> None:
+    """Point the trackers at the newest checkpoint, and only then remove those that it supersedes."""
+    if not (checkpoints := list(iterations_in(folder).values())):
+        return
+    point_trackers_at(checkpoints[-1])
+    lasting = [path for path in checkpoints if not read_manifest(path).get("rolling")]
+    kept = lasting[-keep:] if keep else lasting
+    for path in checkpoints[:-1]:
+        if path not in kept:
+            # Renamed first, so that a kill leaves no half of one under a checkpoint's name.
+            shutil.rmtree(path.rename(path.with_name(PARTIAL_PREFIX + path.name)))

@@ -1,0 +1,122 @@
+"""Everything that is checked, opened and built before step 1, in that order."""
+
+import contextlib
+import math
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import torch.distributed as dist
+
+from bridge.data.sample import Corpus
+from bridge.data.tokenizer import read_chat_template
+from bridge.errors import BridgeError
+from bridge.models.provider import Provider
+from bridge.runtime import world
+from bridge.runtime.device import current_device
+from bridge.runtime.launch import on_sigterm
+from bridge.training import run_folder
+from bridge.training.config import Config
+from bridge.training.engine import Engine, MakeTask, provider_for
+from bridge.training.inputs import describe_model, open_data
+from bridge.training.loop import Loop
+from bridge.training.metrics import Metrics, log, log_to_console
+from bridge.training.saver import Saver, tidy
+from bridge.training.start import Start, find_start, read_checkpoint
+from bridge.weights.megatron_files import iteration_name, iterations_in
+
+
+def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
+    """Runs on every rank. `started` is when the job began, by the wall clock."""
+    with contextlib.ExitStack() as stack:
+        log_to_console(config.logger.logging_level)
+        if config.logger.filter_warnings:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+        model = world.first_rank_first(lambda: describe_model(config))
+        provider = provider_for(config, model)
+        provider.initialize_model_parallel()
+        corpus = world.first_rank_first(lambda: open_data(config, model))
+        folder = stack.enter_context(run_folder.claim(config.checkpoint.save))
+        start = world.from_first_rank(lambda: find_start(config, provider, corpus, folder))
+        first, last, export = start.progress.iteration, start.last_iteration, folder / run_folder.EXPORT
+        if first == last and world.from_first_rank((export / "config.json").exists):
+            run_folder.set_status(folder, "finished")
+            log.info(f"This run finished at step {last}. Its model is in {export}.")
+            return folder
+        if (config.train.eval_interval or math.inf) <= last and config.train.eval_iters != 0 and not corpus.validation:
+            raise BridgeError(
+                "train.eval_interval is set, but there is no validation data. Set dataset.validation_path or "
+                "dataset.validation_fraction."
+            )
+        _prove_folder(config, provider, start, folder)
+
+        engine = _build_engine(config, provider, start, make_task)
+        assets = model.assets(provider.params_dtype)
+        if config.dataset.chat_template:
+            assets["chat_template.jinja"] = read_chat_template(config.dataset.chat_template).encode()
+        stack.enter_context(run_folder.running(folder, config))
+        if dist.get_rank() == 0:
+            tidy(folder, config.checkpoint.most_recent_k)
+            if (export / "config.json").exists():  # the run was finished, and now goes on
+                export.rename(export.with_name(f"{export.name}_{iteration_name(first)}"))
+        _announce(config, provider, corpus, start, folder)
+
+        told_to_stop = threading.Event()
+        stack.enter_context(on_sigterm(told_to_stop.set))
+        deadline = started + 60 * (math.inf if (limit := config.train.exit_duration_in_mins) is None else limit)
+        metrics = Metrics(stack, folder, config, first, last)
+        saver = Saver(folder, config.checkpoint, engine, assets, start.identity)
+        loop = Loop(
+            config, engine, corpus, metrics, saver, folder, lambda: told_to_stop.is_set() or time.time() > deadline
+        )
+        loop.run(start.progress, last, assets)
+        return folder
+
+
+def _prove_folder(config: Config, provider: Provider, start: Start, folder: Path) -> None:
+    parameters = sum(map(math.prod, provider.source.table.megatron_shapes.values()))
+    width, settings = provider.params_dtype.itemsize, config.checkpoint
+    first, last = start.progress.iteration, start.last_iteration
+    saves = 1 + (
+        (last - 1) // settings.save_interval - first // settings.save_interval if settings.save_interval else 0
+    )
+    # The rolling one, or the one that it supersedes, is still there while a checkpoint is written.
+    checkpoints = min(saves, settings.most_recent_k or saves) + 1 if first < last else 0
+    if settings.most_recent_k:  # those that are there give way to the new ones
+        checkpoints = max(
+            min(checkpoints, 1), min(checkpoints, settings.most_recent_k + 1 - len(iterations_in(folder)))
+        )
+    size = parameters * (12 + 2 * (width == 2))
+    advice = (
+        f"for the final model and {checkpoints} checkpoints of {size / 1e9:.3g} GB. Make room, change checkpoint.save, "
+        "or keep fewer with checkpoint.most_recent_k or checkpoint.save_interval."
+    )
+    run_folder.prove_usable(folder, checkpoints * size + parameters * width, advice)
+
+
+def _build_engine(config: Config, provider: Provider, start: Start, make_task: MakeTask | None) -> Engine:
+    if not start.checkpoint:
+        return Engine(config, provider, world.first_rank_first(provider.starting_weights), make_task)
+    weights, tensors = read_checkpoint(start.checkpoint, provider.source)
+    engine = Engine(config, provider, weights, make_task)
+    engine.optimizer.load_moments(tensors, start.progress.updates)
+    dist.barrier(world.host_group())
+    return engine
+
+
+def _announce(config: Config, provider: Provider, corpus: Corpus, start: Start, folder: Path) -> None:
+    parameters = sum(map(math.prod, provider.source.table.megatron_shapes.values()))
+    origin = provider.source.path if provider.load_weights else "random weights"
+    log.info(
+        f"{provider.source.family.architecture} with {parameters / 1e6:,.1f}M parameters from {origin}, in "
+        f"{str(provider.params_dtype).removeprefix('torch.')} on {dist.get_world_size()} {current_device().type} rank(s): "
+        f"TP {provider.tensor_model_parallel_size}, CP {provider.context_parallel_size}, "
+        f"PP {provider.pipeline_model_parallel_size}, DP {dist.get_world_size() // provider.ranks_per_replica}."
+    )
+    epoch = f", of {corpus.epoch_size:,} in an epoch" if corpus.epoch_size else ""
+    log.info(f"{start.last_iteration:,} steps of {config.train.global_batch_size} samples{epoch}. Writing to {folder}.")
+    if start.checkpoint:
+        log.info(f"Resumed from step {start.progress.iteration} ({start.checkpoint}).")
+    if start.changes:
+        log.warning(f"Going on with a change in: {'; '.join(start.changes)}.")

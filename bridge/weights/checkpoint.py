@@ -1,0 +1,61 @@
+"""What a checkpoint holds beside its tensors: Bridge's manifest, and the files that Megatron's trainers look for."""
+
+import io
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bridge.errors import BridgeError
+from bridge.weights.hf_files import read_json
+from bridge.weights.lazy import Store
+from bridge.weights.megatron_files import STATE_TRACKER, TEXT_TRACKER, read_megatron_files
+from bridge.weights.output import replace_file, write_files
+
+FORMAT_VERSION = 1
+MANIFEST = "bridge.json"
+ASSETS = "hf_assets"  # the Hugging Face config, tokenizer and generation config
+OPTIMIZER_PREFIX = "optimizer."
+
+# Megatron-Bridge reads these before it loads. Tensors are global, so any layout can start from them.
+_RUN_CONFIG = b"""\
+model: {tensor_model_parallel_size: 1, pipeline_model_parallel_size: 1}
+checkpoint: {save_optim: false, save_rng: false, fully_parallel_save: false}
+"""
+
+
+def read_manifest(iteration: Path) -> dict[str, Any]:
+    """Empty for a checkpoint that Megatron-Bridge or Megatron-LM wrote."""
+    if not (iteration / MANIFEST).is_file():
+        return {}
+    manifest = read_json(iteration / MANIFEST)
+    if manifest.get("format_version") != FORMAT_VERSION:
+        raise BridgeError(
+            f"{iteration} has format version {manifest.get('format_version')}, and this Bridge reads version "
+            f"{FORMAT_VERSION}. Upgrade Bridge."
+        )
+    return manifest
+
+
+def read_model_tensors(iteration: Path) -> Store:
+    store = read_megatron_files(iteration)
+    return {key: tensor for key, tensor in store.items() if OPTIMIZER_PREFIX not in key}
+
+
+def write_description(
+    folder: Path, assets: Mapping[str, bytes], manifest: Mapping[str, Any], iteration: int, samples: int = 0
+) -> None:
+    counts = {"step": iteration, "consumed_train_samples": samples, "skipped_train_samples": 0}
+    counts |= {"consumed_valid_samples": 0, "floating_point_operations_so_far": 0}
+    train_state = io.BytesIO()
+    torch.save({name: torch.tensor(count) for name, count in counts.items()}, train_state)
+    content = json.dumps({"format_version": FORMAT_VERSION, "iteration": iteration, **manifest}, indent=2).encode()
+    write_files(folder, {MANIFEST: content, "run_config.yaml": _RUN_CONFIG, "train_state.pt": train_state.getvalue()})
+    write_files(folder / ASSETS, assets)
+
+
+def point_trackers_at(iteration: Path) -> None:
+    replace_file(iteration.parent / STATE_TRACKER, (iteration / "train_state.pt").read_bytes())
+    replace_file(iteration.parent / TEXT_TRACKER, str(read_manifest(iteration)["iteration"]).encode())

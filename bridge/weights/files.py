@@ -1,0 +1,118 @@
+"""Moving tensor bytes between files and memory, in bounded windows that are never mapped."""
+
+import contextlib
+import io
+import math
+import os
+import pickle
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from bridge.errors import BridgeError
+from bridge.weights.lazy import WINDOW_BYTES, Box, Shape, windows
+
+THREADS = 4
+_scratch = threading.local()
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def scratch(purpose: str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """This thread's buffer. Fresh memory would cost more in page faults than the copy through it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if len(getattr(_scratch, purpose, b"")) < max(1, nbytes):
+        setattr(_scratch, purpose, memoryview(bytearray(max(nbytes, 8))))
+    return torch.frombuffer(getattr(_scratch, purpose)[:nbytes], dtype=dtype).view(shape)
+
+
+class FileTensor(NamedTuple):
+    """A strided tensor at a byte offset of a file."""
+
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    strides: Shape
+
+    @classmethod
+    def of_archive(cls, path: Path, archive_offset: int, tensor: torch.Tensor) -> "FileTensor":
+        """Locate a tensor that `index_archive` returned."""
+        offset = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+        return cls(path, archive_offset + offset, tensor.dtype, tensor.stride())
+
+    def read(self, box: Box, out: torch.Tensor) -> None:
+        def span(shape: Shape) -> int:
+            return 1 + sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
+
+        same_order = all(n == 1 or a == b for n, a, b in zip(box.shape, self.strides, out.stride(), strict=True))
+        if out.is_cpu and out.dtype == self.dtype and out.is_contiguous() and same_order:
+            self._fill(box.start, out)
+            return
+        limit = max(1, WINDOW_BYTES // self.dtype.itemsize * box.numel // span(box.shape))
+        for window in windows(box.shape, limit):
+            buffer = scratch("read", (span(window.shape),), self.dtype)
+            self._fill(window.moved(box.start).start, buffer)
+            out[window.slices].copy_(buffer.as_strided(window.shape, self.strides))
+
+    def _fill(self, start: Shape, out: torch.Tensor) -> None:
+        with self.path.open("rb") as file:
+            file.seek(self.offset + sum(map(int.__mul__, start, self.strides)) * self.dtype.itemsize)
+            if file.readinto(as_bytes(out)) != out.nbytes:
+                raise BridgeError(f"{self.path} is truncated. Download or copy it again.")
+
+
+class _Section(io.RawIOBase):
+    """A byte range of a file, as a file."""
+
+    def __init__(self, file: io.BufferedReader, offset: int, length: int) -> None:
+        self.file, self.offset, self.length = file, offset, length
+        self.seek(0)
+
+    def tell(self) -> int:
+        return self.file.tell() - self.offset
+
+    def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
+        return self.file.seek(self.offset + position + (0, self.tell(), self.length)[whence]) - self.offset
+
+    def readinto(self, buffer: Any) -> int:
+        return self.file.readinto(memoryview(buffer)[: max(0, self.length - self.tell())])
+
+
+def index_archive(path: Path, offset: int, length: int) -> Any:
+    """What a `torch.save` archive holds, with tensors that are located but not read. Runs no code from it."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.read(2) != b"PK":
+            raise BridgeError(f"{path} is damaged, or older than torch 1.6. Download it again or use safetensors.")
+        try:
+            return torch.load(_Section(file, offset, length), map_location="meta", weights_only=True)  # type: ignore[arg-type]
+        except pickle.UnpicklingError:
+            raise BridgeError(f"{path} holds objects other than tensors, and loading them could run code.") from None
+        except (RuntimeError, OSError, ValueError):
+            raise BridgeError(f"{path} is truncated or damaged. Download or copy it again.") from None
+
+
+def start_writeback(file: Any) -> None:
+    """Have the disk work while more is copied, not only at the final sync."""
+    file.flush()
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def in_threads[T, R](work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(work, items))
+
+
+@contextlib.contextmanager
+def byte_progress(label: str | None, sizes: Sequence[int]) -> Iterator[Callable[[int], object]]:
+    """A progress bar, shown if it has a label."""
+    with tqdm(desc=label, total=sum(sizes), unit="B", unit_scale=True, disable=label is None) as bar:
+        yield bar.update

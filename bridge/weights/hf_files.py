@@ -1,0 +1,181 @@
+"""Hugging Face weight files: safetensors in both directions, and `pytorch_model.bin` to read."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from bridge.errors import BridgeError
+from bridge.weights.files import (
+    FileTensor,
+    as_bytes,
+    byte_progress,
+    in_threads,
+    index_archive,
+    scratch,
+    start_writeback,
+)
+from bridge.weights.lazy import WINDOW_BYTES, Box, LazyTensor, Piece, Shape, Store, windows
+
+# In order of preference. Each may instead be sharded, with an index beside it.
+WEIGHT_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}
+SHARD_BYTES = 5 * 10**9
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise BridgeError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        refuse_lfs_pointer(path)
+        raise BridgeError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise BridgeError(f"{path} should hold a JSON object.")
+    return content
+
+
+def file_in(folder: Path, name: str, listed_by: Path) -> Path:
+    """A file that an index names. It may be a link, as in a hub cache, but the name stays inside the folder."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise BridgeError(f"{listed_by} names {name!r}, which is outside its folder.")
+    if not (folder / name).is_file():
+        raise BridgeError(f"{folder / name} is missing, but {listed_by.name} lists it. Download or copy it again.")
+    return folder / name
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = set(read_json(index).get("weight_map", {}).values())
+            return [file_in(folder, shard, index) for shard in sorted(shards)]
+    return []
+
+
+def read_hf_files(folder: Path) -> Store:
+    if not (paths := weight_files(folder)):
+        raise BridgeError(f"{folder} holds no weights: expected {' or '.join(WEIGHT_FILES)}, whole or in shards.")
+    store: Store = {}
+    for path in paths:
+        refuse_lfs_pointer(path)
+        for name, shape, stored in (_index_safetensors if path.suffix == ".safetensors" else _index_pickle)(path):
+            if name in store:
+                raise BridgeError(f"{store[name].origin} is also in {path}. Download or copy the model again.")
+            store[name] = LazyTensor(shape, stored.dtype, f"{name} in {path}", [Piece(Box.whole(shape), stored.read)])
+    return store
+
+
+def _index_safetensors(path: Path) -> Iterator[tuple[str, Shape, FileTensor]]:
+    try:
+        with safe_open(path, "np"):  # validates the header against the file, but does not tell the offsets
+            damage = None
+    except SafetensorError as error:
+        damage = error
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if damage and not ("not fully covered" in str(damage) and start <= size):
+            raise BridgeError(f"{path} is truncated or damaged ({damage}). Download or copy it again.")
+        header = json.loads(file.read(start - 8))
+    header.pop("__metadata__", None)
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
+        if start + end > size:
+            raise BridgeError(f"{path} is truncated: it ends before {name} does. Download or copy it again.")
+        if entry["dtype"] not in _DTYPES:
+            raise BridgeError(f"{name} in {path} is stored as {entry['dtype']}. Use the model's unquantised weights.")
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        yield name, shape, FileTensor(path, start + begin, _DTYPES[entry["dtype"]], strides)
+
+
+def _index_pickle(path: Path) -> Iterator[tuple[str, Shape, FileTensor]]:
+    tensors = index_archive(path, 0, path.stat().st_size)
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise BridgeError(f"{path} is not a model's state dict: it holds more than named tensors.")
+    for name, tensor in tensors.items():
+        yield name, tuple(tensor.shape), FileTensor.of_archive(path, 0, tensor)
+
+
+class SafetensorsWriter:
+    """Lays out the files first, so that any thread can then write any window."""
+
+    def __init__(self, folder: Path, store: Store) -> None:
+        shards: list[list[str]] = []
+        room = 0
+        for name, tensor in store.items():
+            if tensor.nbytes > room:
+                shards.append([])
+                room = SHARD_BYTES
+            shards[-1].append(name)
+            room -= tensor.nbytes
+        self._places: dict[str, tuple[Path, int]] = {}
+        for number, names in enumerate(shards, start=1):
+            suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+            self._lay_out(folder / f"model{suffix}.safetensors", {name: store[name] for name in names})
+        if len(shards) > 1:
+            index = {
+                "metadata": {"total_size": sum(tensor.nbytes for tensor in store.values())},
+                "weight_map": {name: path.name for name, (path, _) in self._places.items()},
+            }
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    def _lay_out(self, path: Path, tensors: Store) -> None:
+        entries: dict[str, Any] = {}
+        end = 0
+        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps each aligned
+            offsets = [end, end := end + tensor.nbytes]
+            entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+        header += b" " * (-len(header) % 8)
+        path.write_bytes(len(header).to_bytes(8, "little") + header)
+        self._places |= {name: (path, 8 + len(header) + entry["data_offsets"][0]) for name, entry in entries.items()}
+
+    def write(self, name: str, first_element: int, data: torch.Tensor) -> None:
+        path, offset = self._places[name]
+        offset += first_element * data.itemsize
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(as_bytes(data.cpu()))
+            start_writeback(file)
+
+
+def write_hf_files(folder: Path, store: Store, label: str | None = None) -> None:
+    writer = SafetensorsWriter(folder, store)
+    with byte_progress(label, [tensor.nbytes for tensor in store.values()]) as advance:
+
+        def copy(item: tuple[str, Box]) -> None:
+            name, window = item
+            tensor = store[name]
+            buffer = scratch("write", window.shape, tensor.dtype)
+            tensor.read(window, buffer)
+            first = sum(index * math.prod(tensor.shape[axis + 1 :]) for axis, index in enumerate(window.start))
+            writer.write(name, first, buffer)
+            advance(buffer.nbytes)
+
+        in_threads(
+            copy,
+            ((name, box) for name, t in store.items() for box in windows(t.shape, WINDOW_BYTES // t.dtype.itemsize)),
+        )

@@ -1,0 +1,114 @@
+"""Tensors that are read a window at a time, from whatever pieces hold them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from bridge.errors import BridgeError
+
+Shape = tuple[int, ...]
+WINDOW_BYTES = 32 * 2**20
+
+
+class Box(NamedTuple):
+    """A rectangular range of a tensor's elements."""
+
+    start: Shape
+    shape: Shape
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stop(self) -> Shape:
+        return tuple(start + size for start, size in zip(self.start, self.shape, strict=True))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.start, self.stop))
+
+    def overlap(self, other: "Box") -> "Box":
+        start = tuple(map(max, self.start, other.start))
+        stop = map(min, self.stop, other.stop)
+        return Box(start, tuple(max(0, end - begin) for begin, end in zip(start, stop, strict=True)))
+
+    def within(self, outer: "Box") -> "Box":
+        """This box in the coordinates of `outer`."""
+        return Box(tuple(mine - theirs for mine, theirs in zip(self.start, outer.start, strict=True)), self.shape)
+
+    def moved(self, by: Shape) -> "Box":
+        return Box(tuple(start + step for start, step in zip(self.start, by, strict=True)), self.shape)
+
+
+def windows(shape: Shape, limit: int) -> Iterator[Box]:
+    """Consecutive runs of a tensor's elements, at most `limit` in each."""
+    if not shape:
+        yield Box((), ())
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
+    tail = shape[axis + 1 :]
+    step = limit // max(1, math.prod(tail))
+    for index in itertools.product(*map(range, shape[:axis])):
+        for row in range(0, shape[axis], step):
+            yield Box((*index, row, *(0,) * len(tail)), (*(1,) * axis, min(step, shape[axis] - row), *tail))
+
+
+def flat_range_boxes(shape: Shape, begin: int, end: int) -> Iterator[Box]:
+    """The few boxes that make up elements `begin` to `end` of a flattened tensor, in order."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while begin < end:
+        start = tuple(begin // stride % size for stride, size in zip(strides, shape, strict=True))
+        axis = next(axis for axis, stride in enumerate(strides) if begin % stride == 0 and stride <= end - begin)
+        rows = min((end - begin) // strides[axis], shape[axis] - start[axis])
+        yield Box(start, (*(1,) * axis, rows, *shape[axis + 1 :]))
+        begin += rows * strides[axis]
+
+
+class Piece(NamedTuple):
+    box: Box
+    read: Callable[[Box, torch.Tensor], None]  # fills the tensor from a box in the piece's own coordinates
+
+
+@dataclass
+class LazyTensor:
+    shape: Shape
+    dtype: torch.dtype
+    origin: str  # the file and tensor, for messages
+    pieces: list[Piece]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    def _bounds(self) -> np.ndarray:
+        corners = [(piece.box.start, piece.box.stop) for piece in self.pieces]
+        return np.array(corners, dtype=np.int64).reshape(len(corners), 2, len(self.shape))
+
+    def read(self, box: Box, out: torch.Tensor) -> None:
+        """Fill `out`, which has the shape of `box` and any dtype, device and strides."""
+        touching = ((self._bounds[:, 0] < box.stop) & (self._bounds[:, 1] > box.start)).all(axis=1)
+        overlaps = [(self.pieces[index], self.pieces[index].box.overlap(box)) for index in np.flatnonzero(touching)]
+        if sum(overlap.numel for _, overlap in overlaps) != box.numel:
+            raise BridgeError(f"{self.origin} is only partly stored. The checkpoint is damaged; copy it again.")
+        for piece, overlap in overlaps:
+            piece.read(overlap.within(piece.box), out[overlap.within(box).slices])
+
+    def load(self) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        self.read(Box.whole(self.shape), tensor)
+        return tensor
+
+
+Store = dict[str, LazyTensor]

@@ -1,0 +1,168 @@
+"""The weights of a built model, as boxes of Megatron's global tensors. No layout is named here."""
+
+import functools
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from bridge.errors import BridgeError
+from bridge.runtime import world
+from bridge.runtime.device import current_device
+from bridge.weights.files import in_threads
+from bridge.weights.lazy import Box, LazyTensor, Piece, Shape, Store, flat_range_boxes
+from bridge.weights.megatron_files import Record, write_chunks
+from bridge.weights.output import sync
+from bridge.weights.table import Table
+
+BUCKET_BYTES = 256 * 2**20
+
+
+class Shard(NamedTuple):
+    key: str
+    box: Box
+    data: torch.Tensor  # a view with the shape of `box`
+    owner: torch.Tensor  # the parameter or buffer that it is part of
+    replica: tuple[int, ...]  # which copy it is along PP, TP and DP
+
+    @property
+    def is_main(self) -> bool:
+        return not any(self.replica)
+
+    def of_flat_range(self, begin: int, values: torch.Tensor) -> Iterator["Shard"]:
+        """This shard's part of `values`, which stand for the owner's flattened elements from `begin` on."""
+        first = int(self.data.storage_offset() - self.owner.storage_offset())
+        position = max(begin, first)
+        for box in flat_range_boxes(self.box.shape, position - first, min(begin + len(values) - first, self.box.numel)):
+            data = values[position - begin :][: box.numel].view(box.shape)
+            yield self._replace(box=box.moved(self.box.start), data=data)
+            position += box.numel
+
+
+def unwrapped(chunk: Any) -> Any:
+    """Without DDP, or any other wrapper."""
+    return unwrapped(chunk.module) if hasattr(chunk, "module") else chunk
+
+
+def model_shards(chunks: Sequence[Any], table: Table) -> list[Shard]:
+    """This rank's shards, without the rows that pad the vocabulary."""
+    padded = {rule.key for rule in table.rules if rule.vocabulary}
+    shards = []
+    for chunk in chunks:
+        for entry in unwrapped(chunk).sharded_state_dict().values():
+            if not hasattr(entry, "flattened_range"):  # an `_extra_state` object
+                continue
+            for part in entry.build() if hasattr(entry, "build_fn") else [entry]:
+                shape = table.megatron_shapes.get(part.key)
+                if shape is None or (shape != tuple(part.global_shape) and part.key not in padded):
+                    raise BridgeError(f"The model's {part.key} is {part.global_shape}, but its table has {shape}.")
+                data = part.data.detach()[(None,) * part.prepend_axis_num]
+                held = Box(tuple(part.global_offset), tuple(data.shape))
+                box = held.overlap(Box.whole(shape))
+                shards.append(Shard(part.key, box, data[box.within(held).slices], entry.data, part.replica_id))
+    return [shard for shard in shards if shard.box.numel]
+
+
+def settle(chunks: Sequence[Any]) -> None:
+    """Gather the last update now. DDP would do so only during the next forward pass."""
+    for chunk in chunks:
+        if getattr(chunk, "use_forward_hook", False):
+            chunk.start_param_sync(force_sync=True)
+
+
+def read_shards(shards: Iterable[Shard], store: Store) -> None:
+    in_threads(lambda shard: store[shard.key].read(shard.box, shard.data), shards)
+
+
+def load_shards(shards: Sequence[Shard], store: Store, replicas: dist.ProcessGroup) -> None:
+    """Fill the shards from `store`. The ranks of `replicas` hold the same ones, so each reads a share for all."""
+    by_owner: dict[torch.Tensor, list[Shard]] = defaultdict(list)
+    for shard in shards:
+        by_owner[shard.owner].append(shard)
+    bytes_read = [0] * replicas.size()
+    readers = {}
+    for owner in sorted(by_owner, key=lambda owner: -owner.nbytes):
+        readers[owner] = bytes_read.index(min(bytes_read))
+        bytes_read[readers[owner]] += owner.nbytes
+    read_shards([shard for shard in shards if readers[shard.owner] == replicas.rank()], store)
+    if replicas.size() > 1:
+        dist.barrier(world.host_group())  # a slow disk must not run into the collectives' time limit
+        for owner, reader in readers.items():
+            dist.broadcast(owner.detach(), group=replicas, group_src=reader)
+
+
+def host_copies(shards: Iterable[Shard]) -> Iterator[tuple[str, Box, torch.Tensor]]:
+    """Those that are this rank's to save."""
+    for shard in shards:
+        if shard.is_main:
+            yield shard.key, shard.box, torch.empty(shard.box.shape, dtype=shard.data.dtype).copy_(shard.data)
+
+
+def write_shards(
+    draft: Path, copies: Iterable[Any], group: dist.ProcessGroup, commit: Callable[[list[Record]], None]
+) -> None:
+    """Each rank writes a file into `draft`; then rank 0 calls `commit`, or removes `draft` if any of them failed."""
+    mine: list[Record] | OSError
+    try:
+        draft.mkdir(exist_ok=True)
+        mine = write_chunks(path := draft / f"__{dist.get_rank()}_0.distcp", copies)
+        sync(path)
+    except OSError as error:
+        mine = error
+    everyones: list[Any] = [None] * dist.get_world_size()
+    dist.gather_object(mine, everyones if dist.get_rank() == 0 else None, dst=0, group=group)
+
+    def finish() -> None:
+        try:
+            for outcome in everyones:
+                if isinstance(outcome, OSError):
+                    raise outcome
+            commit([record for records in everyones for record in records])
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise BridgeError(f"Could not write a checkpoint in {draft.parent}: {error}.") from None
+
+    world.from_first_rank(finish, group)
+
+
+class Gatherer:
+    """All ranks' shards as one store. Reads are collective: every rank makes the same ones, then calls `flush`."""
+
+    def __init__(self, shards: Sequence[Shard], shapes: Mapping[str, Shape]) -> None:
+        self._mine = [shard for shard in shards if shard.is_main]
+        self._pending: dict[tuple[int, torch.dtype], list[tuple[int, Box, torch.Tensor]]] = defaultdict(list)
+        self.store: Store = {}
+        for rank, held in enumerate(world.gather([(shard.key, shard.box, shard.data.dtype) for shard in self._mine])):
+            for index, (key, box, dtype) in enumerate(held):
+                tensor = self.store.setdefault(key, LazyTensor(shapes[key], dtype, f"the model's {key}", []))
+                tensor.pieces.append(Piece(box, functools.partial(self._request, rank, dtype, index)))
+
+    def _request(self, rank: int, dtype: torch.dtype, index: int, box: Box, out: torch.Tensor) -> None:
+        self._pending[rank, dtype].append((index, box, out))
+
+    def flush(self) -> None:
+        for (rank, dtype), requests in self._pending.items():
+            sizes = [box.numel for _, box, _ in requests]
+            if rank == dist.get_rank():
+                bucket = torch.cat([self._mine[index].data[box.slices].flatten() for index, box, _ in requests])
+            else:
+                bucket = torch.empty(sum(sizes), dtype=dtype, device=current_device())
+            dist.broadcast(bucket, src=rank)
+            for (_, box, out), values in zip(requests, bucket.split(sizes), strict=True):
+                out.copy_(values.view(box.shape))
+        self._pending.clear()
+
+    def stream(self, view: Store) -> Iterator[tuple[str, torch.Tensor]]:
+        """The whole tensors of a view of `store`, on every rank, gathered a bucket at a time."""
+        bucket: list[tuple[str, torch.Tensor]] = []
+        for position, (name, lazy) in enumerate(view.items(), start=1):
+            bucket.append((name, torch.empty(lazy.shape, dtype=lazy.dtype, device=current_device())))
+            lazy.read(Box.whole(lazy.shape), bucket[-1][1])
+            if position == len(view) or sum(tensor.nbytes for _, tensor in bucket) >= BUCKET_BYTES:
+                self.flush()
+                while bucket:
+                    yield bucket.pop(0)

@@ -1,0 +1,95 @@
+"""Writing output so that a kill or a full disk never leaves it looking complete, nor harms what was there."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from bridge.errors import BridgeError
+
+_STAGING, _REPLACED = ".partial", ".replaced"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Atomically, and only if the content differs."""
+    if path.is_file() and path.read_bytes() == content:
+        return
+    draft = path.with_name(f".{path.name}{_STAGING}")
+    draft.write_bytes(content)
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`. The kernel frees the lock when this process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise BridgeError(f"Another job is writing to {folder}. Wait for it, or choose another folder.") from None
+        yield
+
+
+def refuse_existing(folder: Path, overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise BridgeError(f"{folder} is a file. Name a folder for the output.")
+    if not overwrite and any(path.name not in (_STAGING, _REPLACED) for path in folder.glob("*")):
+        raise BridgeError(f"{folder} is not empty. Choose a new folder, or pass --overwrite to replace its model.")
+
+
+@contextlib.contextmanager
+def staged(folder: Path, overwrite: bool, owned: Sequence[str]) -> Iterator[Path]:
+    """Yield a hidden folder to write to, and move its content into `folder` once all of it is on disk.
+
+    Entries that match `owned` are replaced, and any others stay. The first pattern is the file that makes readers
+    take the folder for a model, so it leaves first and arrives last.
+    """
+    refuse_existing(folder, overwrite)
+    is_new = not folder.exists()
+    staging, replaced = folder / _STAGING / "new", folder / _REPLACED
+    with exclusive(staging.parent):
+        try:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            yield staging
+            sync_tree(staging)
+            arriving = sorted(staging.iterdir(), key=lambda path: path.match(owned[0]))
+            for path in [path for pattern in owned for path in folder.glob(pattern)]:
+                replaced.mkdir(exist_ok=True)
+                shutil.rmtree(replaced / path.name, ignore_errors=True)
+                with contextlib.suppress(FileNotFoundError):  # two patterns matched it
+                    path.replace(replaced / path.name)
+            for path in arriving:
+                path.replace(folder / path.name)
+            sync(folder)
+            shutil.rmtree(replaced, ignore_errors=True)
+        except OSError as error:
+            raise BridgeError(f"Could not write {folder}: {error}.") from None
+        finally:
+            shutil.rmtree(staging.parent, ignore_errors=True)
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()

@@ -1,0 +1,133 @@
+"""Per-token losses, every layer's output and every gradient equal those of `transformers`, on every layout."""
+
+import importlib
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+
+from bridge.models.families import FAMILIES
+from bridge.preflight.verify import recipe, verify
+from tests.support import bridge, configured, tensors
+
+LAYOUTS = [
+    "",
+    "dp=2 mbs=2",
+    "dp=2 ddp.use_distributed_optimizer=false ddp.overlap_grad_reduce=false",
+    "tp=2 sp=false",
+    "tp=2",
+    "tp=4",  # more ranks than KV heads
+    "cp=2",
+    "cp=3",
+    "pp=2",
+    "pp=3",
+    "pp=2 vpp=2",
+    "pp=3 vpp=2 train.global_batch_size=2",  # so with fillers
+    "pp=3 model.num_layers_in_first_pipeline_stage=1 model.num_layers_in_last_pipeline_stage=4",
+    "recompute=full",
+    "tp=2 recompute=selective",
+    "dp=4 train.global_batch_size=3",  # one rank has no sample, and another no supervised token
+    "tp=2 cp=3 recompute=full model.recompute_method=block model.recompute_num_layers=2",
+    "tp=2 pp=2 vpp=2 dp=2",
+]
+FAMILY_LAYOUTS = ["", "tp=4", "cp=3 recompute=full", "pp=3 pack=false", "tp=2 cp=2 pp=2 vpp=2"]
+
+
+def report_of(folder, layout):
+    return verify(*configured(recipe(), layout, f"model.hf_path={folder}"))
+
+
+def assert_matches(folder, layout):
+    report = report_of(folder, layout)
+    assert report.gradients.keys() == tensors(folder).keys()
+    assert len(report.outputs) == 7
+    assert max(report.losses, *report.outputs.values(), *report.gradients.values()) < 1e-4, str(report)
+    assert report.matches
+
+
+@pytest.mark.parametrize("packing", ["pack=true", "pack=false"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_llama(tiny, layout, packing):
+    assert_matches(tiny("llama", tie_word_embeddings=packing == "pack=true"), f"{layout} {packing}")
+
+
+@pytest.mark.parametrize("layout", FAMILY_LAYOUTS)
+@pytest.mark.parametrize("family", sorted({family.model_type for family in FAMILIES.values()} - {"llama"}))
+def test_other_families(tiny, family, layout):
+    assert_matches(tiny(family), layout)
+
+
+@pytest.mark.parametrize("is_old_spelling", [False, True])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32, "beta_fast": 4},
+        {
+            "rope_type": "llama3",
+            "factor": 16.0,
+            "original_max_position_embeddings": 32,
+            "low_freq_factor": 0.5,
+            "high_freq_factor": 2.0,
+        },
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_rope_scaling(tiny, tmp_path, scaling, is_old_spelling):
+    folder = shutil.copytree(tiny("llama", rope_parameters=scaling | {"rope_theta": 50.0}), tmp_path / "model")
+    if is_old_spelling:
+        config = json.loads((folder / "config.json").read_text())
+        del config["rope_parameters"]
+        old = {"type" if key == "rope_type" else key: value for key, value in scaling.items()}
+        (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 50.0, "rope_scaling": old}))
+    assert_matches(folder, "")
+
+
+def test_logits_in_many_chunks(tiny, monkeypatch):
+    monkeypatch.setitem(importlib.import_module("bridge.layers.loss").CHUNK_LOGITS, "cpu", 131 * 5)
+    assert_matches(tiny("llama"), "mbs=4")
+
+
+def test_bf16_stays_near_fp32(tiny):
+    report = report_of(tiny("llama", dtype=torch.bfloat16), "tp=2 cp=2 mixed_precision=bf16_mixed")
+    assert 1e-5 < report.losses < 1e-2
+    assert report.matches, str(report)
+
+
+def test_real_model():
+    report = report_of("HuggingFaceTB/SmolLM2-135M-Instruct", "cp=3 train.global_batch_size=3")
+    assert len(report.outputs) == 30
+    assert report.matches, str(report)
+
+
+def test_verify_names_the_layer_whose_output_diverges(tiny, monkeypatch):
+    attention = importlib.import_module("bridge.layers.attention").CoreAttention
+    build = attention.__init__
+
+    def build_with_fault(self, config, layer_number, **rest):
+        build(self, config, layer_number, **rest)
+        self.scale *= 1.01 if layer_number == 4 else 1
+
+    monkeypatch.setattr(attention, "__init__", build_with_fault)
+    result = bridge("verify", tiny("llama"))
+    assert result.code == 1
+    assert "first in the output of model.layers.3." in result.out
+
+
+def test_verify_names_a_fault_that_is_only_in_the_backward_pass(tiny, monkeypatch):
+    backend = importlib.import_module("bridge.layers.backend")
+    swiglu = backend._swiglu
+    monkeypatch.setattr(backend, "_swiglu", lambda values: swiglu(values).detach() + 0 * swiglu(values))
+    result = bridge("verify", tiny("llama"))
+    assert result.code == 1
+    assert "first in the gradient of model.layers.6.mlp.up_proj" in result.out
+
+
+def test_users_torch_is_untouched(tiny):
+    assert_matches(tiny("llama"), "")
+    assert pickle.loads(pickle.dumps(torch.ones(1))).type() == "torch.FloatTensor"
+    assert torch.cuda.current_device.__module__ == "torch.cuda"
+    with pytest.raises((RuntimeError, AssertionError)):
+        torch.zeros(1, device="cuda")
