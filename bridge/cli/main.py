@@ -4,8 +4,8 @@ import argparse
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from bridge.cli import convert, data, report, train
 from bridge.cli.options import split_overrides, switches_of
@@ -35,6 +35,17 @@ def main(words: Sequence[str] | None = None) -> None:
         _fail(f"bridge: error: {error}")
     except Exception:
         _fail(traceback.format_exc())
+
+
+def train_script(recipe: Callable[[], Any]) -> None:
+    """Be `bridge train` with this recipe, unless the script's command line names another with --recipe."""
+    from bridge.recipes import RECIPES
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--recipe", default=recipe.__name__)
+    args, words = parser.parse_known_args()
+    RECIPES.setdefault(recipe.__name__, recipe)
+    main(["train", args.recipe, *words])
 
 
 def _fail(message: str) -> NoReturn:

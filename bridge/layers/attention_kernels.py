@@ -1,29 +1,30 @@
-"""Causal attention over packed segments, on each device's fused kernel. No score matrix or mask is built.
+"""Attention over packed segments, on each device's fused kernel. No score matrix or mask is built.
 
 Tensors are [tokens, heads, channels], and keys may have fewer heads than queries.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from bridge.errors import BridgeError
 from bridge.runtime.device import upload
 
 aten = torch.ops.aten
-_CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 
 @dataclass
 class Segments:
-    """Consecutive runs of queries, each with its own run of keys. The last query sits at the last key."""
+    """Consecutive runs of queries, each with its own run of keys. If causal, the last query sits at the last key."""
 
     query_lengths: list[int]
     key_lengths: list[int]
+    causal: bool = True
 
     @functools.cached_property
     def varlen_arguments(self) -> tuple[torch.Tensor, torch.Tensor, int, int]:
@@ -36,46 +37,44 @@ def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
 ) -> torch.Tensor:
     """`window` is the number of keys that a query sees, its own included."""
-    if query.is_cpu:
-        return _BlockAttention.apply(query, key, value, list(_blocks(segments, window)), scale)
-    _check_gpu_kernel(query.dtype, query.shape[-1], window is not None)
-    return _attend_on_gpu(query, key, value, segments, scale, window)
+    if query.is_cuda:
+        _check_gpu_kernel(query.dtype, query.shape[-1], segments.causal, window is not None)
+    return _attend(query, key, value, segments, scale, window)
 
 
-def _attend_on_gpu(
+def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
 ) -> torch.Tensor:
-    channels = query.shape[-1]
-    if channels % 8:
-        query, key, value = (torch.nn.functional.pad(x, (0, -channels % 8)) for x in (query, key, value))
-    if query.dtype == torch.float32:
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        output = aten._efficient_attention_forward(
-            *(query[None], key[None], value[None], None, *segments.varlen_arguments),
-            *(0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True),
-            scale=scale,
-            window_size=window,
-        )[0][0]
-    else:
+    # Every kernel wants one size for all three, and those of a GPU a multiple of 8.
+    kept, channels = value.shape[-1], max(query.shape[-1], value.shape[-1])
+    channels += -channels % 8 if query.is_cuda else 0
+    query, key, value = (
+        x if x.shape[-1] == channels else pad(x, (0, channels - x.shape[-1])) for x in (query, key, value)
+    )
+    if query.is_cuda and query.dtype != torch.float32:
         limits = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         output = aten._flash_attention_forward(
-            query, key, value, *segments.varlen_arguments, 0.0, True, False, scale=scale, **limits
+            query, key, value, *segments.varlen_arguments, 0.0, segments.causal, False, scale=scale, **limits
         )[0]
-    return output[..., :channels] if channels % 8 else output
+    else:
+        if query.is_cuda:  # its fp32 kernel knows no grouped heads
+            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        output = _BlockAttention.apply(query, key, value, list(_blocks(segments, window)), scale)
+    return output if kept == channels else output[..., :kept]
 
 
 @functools.cache
-def _check_gpu_kernel(dtype: torch.dtype, channels: int, windowed: bool) -> None:
+def _check_gpu_kernel(dtype: torch.dtype, channels: int, causal: bool, windowed: bool) -> None:
     """A kernel with a wrong or missing backward would train without complaint, so compare it with the CPU's once."""
-    segments, window = Segments([150, 1, 70], [150, 9, 200]), 40 if windowed else None
+    segments, window = Segments([150, 1, 70], [150, 9, 200], causal), 40 if windowed else None
     generator = torch.Generator().manual_seed(0)
     shapes = [(221, 4, channels), (359, 2, channels), (359, 2, channels), (221, 4, channels)]
     results = []
     with torch.inference_mode(False), torch.enable_grad():
         *inputs, gradient = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
-        for kernel, place in ((attend, ("cpu", torch.float32)), (_attend_on_gpu, ("cuda", dtype))):
+        for place in (("cpu", torch.float32), ("cuda", dtype)):
             query, key, value = leaves = [tensor.to(*place, copy=True).requires_grad_() for tensor in inputs]
-            output = kernel(query, key, value, segments, channels**-0.5, window)
+            output = _attend(query, key, value, segments, channels**-0.5, window)
             results.append([output.detach(), *torch.autograd.grad(output, leaves, gradient.to(output))])
     for name, expected, found in zip(("output", "dq", "dk", "dv"), *results, strict=True):
         error = float((found.to(expected) - expected).norm() / expected.norm())
@@ -87,7 +86,7 @@ def _check_gpu_kernel(dtype: torch.dtype, channels: int, windowed: bool) -> None
 
 
 class _Block(NamedTuple):
-    """One call of the CPU kernel, whose only mask is causal from the top left."""
+    """One call of a kernel whose only mask is causal from the top left."""
 
     queries: slice
     keys: slice
@@ -106,6 +105,9 @@ def _blocks(segments: Segments, window: int | None) -> Iterator[_Block]:
     query_end = key_end = 0
     for query_length, key_length in zip(segments.query_lengths, segments.key_lengths, strict=True):
         first_key, query_end, key_end = key_end, query_end + query_length, key_end + key_length
+        if not segments.causal:
+            yield _Block(slice(query_end - query_length, query_end), slice(first_key, key_end), False, merges=False)
+            continue
         shift, reach = key_end - query_end, window or key_length
         for start in range(query_end - query_length, query_end, reach):
             stop = min(start + reach, query_end)
@@ -117,6 +119,24 @@ def _blocks(segments: Segments, window: int | None) -> Iterator[_Block]:
                 yield _Block(slice(start, stop - 1), slice(seen_by_first, seen_by_all), causal=True, flipped=True)
 
 
+def _block_forward(inputs: Sequence[torch.Tensor], causal: bool, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    if inputs[0].is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, causal, scale=scale)
+    # Its own sliding window is of no use: autograd does not pass that to the backward kernel.
+    output, lse, *_ = aten._scaled_dot_product_efficient_attention(*inputs, None, True, 0.0, causal, scale=scale)
+    return output, lse[..., : output.shape[2]]
+
+
+def _block_backward(tensors: Sequence[torch.Tensor], causal: bool, scale: float) -> Sequence[torch.Tensor]:
+    if tensors[0].is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=scale)
+    *inputs, output, lse = tensors
+    lse, unused = pad(lse, (0, -lse.shape[2] % 32), value=torch.inf).contiguous(), torch.zeros((), dtype=torch.int64)
+    return aten._scaled_dot_product_efficient_attention_backward(
+        *inputs, None, output, lse, unused, unused, 0.0, [True, True, True, False], causal, scale=scale
+    )[:3]
+
+
 class _BlockAttention(torch.autograd.Function):
     """Merges blocks by their log-sum-exp. Given the merged result, each block's own backward is exact."""
 
@@ -124,12 +144,11 @@ class _BlockAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: list[_Block], scale: float
     ) -> torch.Tensor:
-        output, lse = query.new_empty(query.shape), torch.empty(query.shape[:2])
+        output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
         for block in blocks:
             rows = block.queries
             inputs = block.enter(query, rows), block.enter(key, block.keys), block.enter(value, block.keys)
-            results = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, block.causal, scale=scale)
-            part, part_lse = map(block.leave, results)
+            part, part_lse = map(block.leave, _block_forward(inputs, block.causal, scale))
             if block.merges:
                 part = output[rows].float().lerp_(part.float(), (part_lse - lse[rows]).sigmoid()[..., None])
                 part_lse = part_lse.logaddexp(lse[rows])
@@ -144,9 +163,7 @@ class _BlockAttention(torch.autograd.Function):
         totals = [tensor.new_zeros(tensor.shape) for tensor in tensors[1:4]]
         for block in ctx.blocks:
             rows = (block.queries, block.queries, block.keys, block.keys, block.queries, block.queries)
-            parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *map(block.enter, tensors, rows), 0.0, block.causal, scale=ctx.scale
-            )
+            parts = _block_backward(list(map(block.enter, tensors, rows)), block.causal, ctx.scale)
             for total, place, part in zip(totals, rows[1:4], parts, strict=True):
                 total[place].add_(block.leave(part))
         return *totals, None, None

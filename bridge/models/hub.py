@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bridge.errors import BridgeError
 
@@ -33,9 +34,16 @@ def download(repository: str, patterns: Sequence[str], revision: str | None = No
     """The folder of a hub model in the cache, with the files that match."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import IncompleteSnapshotError
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Stays out of sight when the files are cached."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2})
 
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns), tqdm_class=LateBar))
     except IncompleteSnapshotError as error:
         # `transformers` caches only what it loads. Whatever is needed and missing is named when it is opened.
         return Path(error.snapshot_path)

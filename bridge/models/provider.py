@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import pkgutil
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,8 +91,8 @@ class Provider(ModelConfig):
         """This rank's pipeline chunks, with their weights."""
         self.initialize_model_parallel()
         weights = weights or world.first_rank_first(self.starting_weights)
-        config = self.transformer_config()
-        with cpu.constructing():
+        with cpu.constructing(), warnings.catch_warnings(action="ignore"):
+            config = self.transformer_config()
             stages = range(self.chunks_per_rank) if self.chunks_per_rank > 1 else [None]
             chunks = [self.provide(config, stage) for stage in stages]
         load_weights(chunks, self.source, weights)

@@ -20,7 +20,7 @@ from bridge.training.engine import Engine, MicroBatch, provider_for
 from bridge.training.inputs import describe_model, seq_length
 from bridge.weights.live import Gatherer
 
-Fragment = tuple[int | None, np.ndarray, torch.Tensor]  # a layer's outputs, or with None the losses, of some tokens
+Fragment = tuple[int | None, np.ndarray, np.ndarray]  # a layer's outputs, or with None the losses, of some tokens
 
 
 def observe(engine: Engine, samples: Sequence[Sample]) -> list[Fragment]:
@@ -29,21 +29,21 @@ def observe(engine: Engine, samples: Sequence[Sample]) -> list[Fragment]:
     starts = np.cumsum([0, *(len(sample.inputs) for sample in samples)])
 
     def record(tokens: np.ndarray, layer: Any, _: Any, output: Any) -> None:
-        states = output[0].detach()[:, 0].float().cpu()
+        states = output[0].detach()[:, 0].float().cpu().numpy()
         if len(states) < len(tokens):
             tokens = tokens.reshape(-1, len(states))[parallel_state.get_tensor_model_parallel_rank()]
         fragments.append((layer.layer_number - 1, tokens[tokens >= 0], states[tokens >= 0]))
 
     def forward(chunk: Any, micro_batch: MicroBatch) -> Any:
         members = [np.arange(starts[member], starts[member + 1]) for member in micro_batch.members]
-        tokens = np.concatenate([*members, [-1]])[micro_batch.batch.index]
+        tokens = np.concatenate([*members, [-1]])[micro_batch.batch.sources]
         with contextlib.ExitStack() as hooks:
             for module in chunk.modules():
                 if isinstance(module, TransformerLayer):
                     hooks.enter_context(module.register_forward_hook(functools.partial(record, tokens)))
             output = engine.forward(chunk, micro_batch)
         if isinstance(output, TokenLosses):
-            fragments.append((None, tokens[micro_batch.batch.places.numpy()], output.losses.detach().cpu()))
+            fragments.append((None, tokens[micro_batch.batch.places.numpy()], output.losses.numpy(force=True)))
         return output
 
     engine.begin_step(1)
@@ -66,7 +66,7 @@ def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
 def _assembled(fragments: Sequence[Fragment], layer: int | None, like: torch.Tensor) -> torch.Tensor:
     whole = torch.zeros_like(like)
     for tokens, values in ((tokens, values) for number, tokens, values in fragments if number == layer):
-        whole[tokens] = values
+        whole[tokens] = torch.from_numpy(values)
     return whole
 
 

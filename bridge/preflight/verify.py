@@ -44,8 +44,8 @@ class Report:
     def __str__(self) -> str:
         layers: dict[str, list[str]] = {}
         for name in self.gradients:
-            layer = re.match(r".*?\.\d+(?=\.)", name)
-            layers.setdefault(layer[0] if layer else name.rpartition(".")[0], []).append(name)
+            numbered = re.match(r".*?\.\d+(?=\.)", name)
+            layers.setdefault(numbered[0] if numbered else name.rpartition(".")[0], []).append(name)
         width = max(map(len, layers)) + 2
         lines = [f"{'Relative difference':<{width}}{'Output':>9}{'Gradient':>11}  Worst parameter"]
         for layer, names in layers.items():

@@ -79,7 +79,7 @@ def _host_group(world: dist.ProcessGroup, purpose: str) -> dist.ProcessGroup:
 
 
 def host_group(purpose: str = "main") -> dist.ProcessGroup:
-    """All ranks over Gloo, with no time limit. Each thread that talks needs its own, first asked for by the main one."""
+    """All ranks over Gloo, with no time limit. Each thread that talks needs its own, made on the main one."""
     return _host_group(dist.group.WORLD, purpose)
 
 

@@ -21,7 +21,7 @@ _FILLER = Sample(np.zeros(1, dtype=np.int64), np.full(1, IGNORED), (1,), "filler
 
 class Batch(NamedTuple):
     lengths: list[int]  # of the row's documents, with their padding
-    index: np.ndarray  # of this rank's tokens among those of the samples; -1 for padding
+    sources: np.ndarray  # the index of each of this rank's tokens among those of the samples; -1 for padding
     inputs: torch.Tensor
     places: torch.Tensor  # this rank's tokens that have a target
     targets: torch.Tensor

@@ -1,5 +1,6 @@
 """The entry points for training."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -44,6 +45,9 @@ def finetune(config: Config, nproc: int | None = None, task: Callable[[Any], Any
 def check_offline(config: Config, nproc: int | None = None) -> None:
     """All that can be checked with no download: the settings, and a local model against the layout."""
     check_config(config, nproc)
+    dataset = config.dataset
+    is_named = dataset.path or dataset.blend or dataset.type == "mock"
+    (dataset if is_named else dataclasses.replace(dataset, path="to come")).check()
     if (path := config.model.hf_path or config.checkpoint.pretrained_checkpoint) and not is_hub_id(path):
         check_model(config.model, describe_model(config).decoder)
 

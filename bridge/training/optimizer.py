@@ -1,6 +1,7 @@
 """Megatron-Core's optimizer around torch's fused AdamW, with a step that never waits for the device."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Optimizer:
         if self._is_distributed:
             parameters = part.model_float16_groups + part.model_fp32_groups
             masters = part.shard_fp32_from_float16_groups + part.shard_fp32_groups
-            for parameter, master in zip(sum(parameters, []), sum(masters, []), strict=True):
+            for parameter, master in zip(chain(*parameters), chain(*masters), strict=True):
                 yield parameter, part._get_model_param_range_map(parameter)["param"].start, master
         else:
             mine = set(part.get_parameters())

@@ -72,7 +72,7 @@ def _converted(key: str, value: Any) -> Any:
         return str(value)
     schema = OmegaConf.structured(dataclasses.make_dataclass("Setting", [("value", KEYS[key])]))
     with contextlib.suppress(OmegaConfBaseException):
-        schema.value = value
+        schema = OmegaConf.merge(schema, {"value": value})
         if not (OmegaConf.is_interpolation(schema, "value") or OmegaConf.is_missing(schema, "value")):
             return _plain(schema)["value"]
     kind = KEYS[key].__name__ if isinstance(KEYS[key], type) else KEYS[key]

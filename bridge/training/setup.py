@@ -110,7 +110,8 @@ def _announce(config: Config, provider: Provider, corpus: Corpus, start: Start, 
     origin = provider.source.path if provider.load_weights else "random weights"
     log.info(
         f"{provider.source.family.architecture} with {parameters / 1e6:,.1f}M parameters from {origin}, in "
-        f"{str(provider.params_dtype).removeprefix('torch.')} on {dist.get_world_size()} {current_device().type} rank(s): "
+        f"{str(provider.params_dtype).removeprefix('torch.')} "
+        f"on {dist.get_world_size()} {current_device().type} rank(s): "
         f"TP {provider.tensor_model_parallel_size}, CP {provider.context_parallel_size}, "
         f"PP {provider.pipeline_model_parallel_size}, DP {dist.get_world_size() // provider.ranks_per_replica}."
     )

@@ -42,9 +42,9 @@ class FileTensor(NamedTuple):
     strides: Shape
 
     @classmethod
-    def of_archive(cls, path: Path, archive_offset: int, tensor: torch.Tensor) -> "FileTensor":
+    def of_archive(cls, path: Path, archive_offset: int, tensor: Any) -> "FileTensor":
         """Locate a tensor that `index_archive` returned."""
-        offset = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+        offset = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
         return cls(path, archive_offset + offset, tensor.dtype, tensor.stride())
 
     def read(self, box: Box, out: torch.Tensor) -> None:

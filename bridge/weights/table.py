@@ -23,7 +23,7 @@ class Part(NamedTuple):
     name: str
     shape: Shape  # of the whole tensor
     rows: range | None = None
-    index: Shape = ()  # along leading axes, such as that of fused experts
+    leading: Shape = ()  # its index along leading axes, such as that of fused experts
     transposed: bool = False  # its last two axes are stored the other way round
 
 
@@ -69,11 +69,11 @@ def _copies(rule: Rule) -> Iterator[_Copy]:
     stack, row = tuple(index for index, _ in rule.stack), 0
     for group in range(rule.groups):
         for part in rule.parts:
-            height, *tail = _swapped(part.shape, part.transposed)[len(part.index) :]
+            height, *tail = _swapped(part.shape, part.transposed)[len(part.leading) :]
             rows = part.rows or range(height)
             shape, zeros = (len(rows) // rule.groups, *tail), (0,) * len(tail)
-            start = (*part.index, rows.start + group * shape[0], *zeros)
-            source = Box(_swapped(start, part.transposed), _swapped((1,) * len(part.index) + shape, part.transposed))
+            start = (*part.leading, rows.start + group * shape[0], *zeros)
+            source = Box(_swapped(start, part.transposed), _swapped((1,) * len(part.leading) + shape, part.transposed))
             target = Box((*stack, row, *zeros), (1,) * len(stack) + shape)
             yield _Copy(_Range(rule.key, target), _Range(part.name, source), len(shape), part.transposed)
             row += shape[0]

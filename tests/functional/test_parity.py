@@ -53,6 +53,7 @@ def test_llama(tiny, layout, packing):
     assert_matches(tiny("llama", tie_word_embeddings=packing == "pack=true"), f"{layout} {packing}")
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("layout", FAMILY_LAYOUTS)
 @pytest.mark.parametrize("family", sorted({family.model_type for family in FAMILIES.values()} - {"llama"}))
 def test_other_families(tiny, family, layout):

@@ -1,0 +1,71 @@
+"""The CUDA kernels and NCCL. Run by `make test-gpu`."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from bridge.layers.attention_kernels import Segments, attend
+from bridge.models.families import FAMILIES
+from bridge.preflight.verify import recipe, verify
+from tests.functional.test_parity import assert_matches, report_of
+from tests.functional.test_resume import STEPS, cut_back
+from tests.support import column, configured, parse_layout, succeeds, token_rows, train_words, write_rows
+from tests.unit.test_properties import dense_attention, test_attention_equals_the_dense_product  # noqa: F401
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("logit_scale", [1, 4, 16])
+def test_flash_attention(window, logit_scale):
+    torch.manual_seed(0)
+    segments = Segments([700, 1, 333], [700, 50, 1500])
+    shapes = [(1034, 8, 128), (2250, 2, 128), (2250, 2, 128), (1034, 8, 128)]
+    *inputs, gradient = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
+    results = []
+    for function, dtype in ((attend, torch.bfloat16), (dense_attention, torch.float64)):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        output = function(*leaves, segments, logit_scale / 128**0.5, window)
+        results.append([output, *torch.autograd.grad(output, leaves, gradient.to(dtype))])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 2e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("family", sorted({family.model_type for family in FAMILIES.values()}))
+def test_parity(tiny, family):
+    assert_matches(tiny(family), "recompute=full")
+    report = report_of(tiny(family, dtype=torch.bfloat16), "mixed_precision=bf16_mixed")
+    assert report.matches, str(report)
+
+
+def _share_one_gpu(rank, store, cases):
+    dist.init_process_group("gloo", store=dist.FileStore(store, 6), rank=rank, world_size=6)
+    for folder, layout in cases:
+        config, _ = configured(recipe(), layout, f"model.hf_path={folder}")
+        report = verify(config)
+        assert rank or report.matches, f"{layout}\n{report}"
+
+
+def test_layouts_on_one_gpu_over_gloo(tiny, tmp_path):
+    """NCCL wants a GPU for each rank, but the kernels' side of TP and CP can be checked without it."""
+    plain = "ddp.use_distributed_optimizer=false ddp.overlap_grad_reduce=false"
+    layouts = [f"tp=2 cp=3 {plain}", f"tp=2 cp=3 mixed_precision=bf16_mixed {plain}"]
+    cases = [(tiny("mistral", dtype=torch.bfloat16), layout) for layout in layouts]
+    torch.multiprocessing.spawn(_share_one_gpu, (str(tmp_path / "store"), cases), nprocs=6)
+
+
+@pytest.mark.parametrize("layout", ["dp=2", "tp=2", "cp=2", "pp=2 vpp=2", "tp=2 cp=2 pp=2"])
+def test_layouts_over_nccl(tiny, layout):
+    if parse_layout(layout)[0] > torch.cuda.device_count():
+        pytest.skip("needs more GPUs")
+    assert_matches(tiny("qwen3"), layout)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16_mixed", 1e-3)])
+def test_resume(tiny, tmp_path, precision, tolerance):
+    data, settings = write_rows(tmp_path / "rows.jsonl", token_rows(20)), [STEPS, f"mixed_precision={precision}"]
+    succeeds(*train_words(tiny("qwen3"), data, whole := tmp_path / "whole", "checkpoint.save_interval=3", *settings))
+    succeeds(*train_words(tiny("qwen3"), data, run := cut_back(whole, tmp_path / "run", 3), "", *settings))
+    assert column(whole, "loss")[-1] < column(whole, "loss")[0]
+    for name in ("loss", "grad_norm"):
+        assert column(run, name) == pytest.approx(column(whole, name), rel=tolerance)
