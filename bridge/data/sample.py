@@ -1,12 +1,22 @@
 """What the data layer hands to the training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 IGNORED = -100
+
+
+@dataclass(frozen=True, slots=True)
+class Visual:
+    """An image or a video. Its size is known up front, and only a rank that encodes it decodes it."""
+
+    grid: tuple[int, int, int]  # the processor's `grid_thw`; for one that cuts tiles instead, (tiles, 1, 1)
+    pixels: Callable[[], Any]  # the processor's `pixel_values` for it alone: a tensor of prod(grid) rows
+    is_video: bool = False
+    seconds_per_frame: float = 1.0  # the processor's `second_per_grid_ts`
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,13 +27,14 @@ class Sample:
     targets: np.ndarray  # targets[i] is predicted from inputs[: i + 1], or is IGNORED
     lengths: tuple[int, ...]  # the documents within it: attention and positions restart at each
     origin: str  # where a user finds it, such as "chat.jsonl:12"
+    visuals: tuple[Visual, ...] = ()  # in the order of their placeholder tokens in `inputs`
 
     @classmethod
-    def from_labels(cls, input_ids: Any, labels: Any, origin: str) -> "Sample":
+    def from_labels(cls, input_ids: Any, labels: Any, origin: str, visuals: Sequence[Visual] = ()) -> "Sample":
         """From one document with unshifted labels, as `transformers` takes them."""
         inputs = np.asarray(input_ids, dtype=np.int64)
         targets = np.append(np.asarray(labels[1:], dtype=np.int64), IGNORED)
-        return cls(inputs, targets, (len(inputs),), origin)
+        return cls(inputs, targets, (len(inputs),), origin, tuple(visuals))
 
 
 class Feed(Protocol):

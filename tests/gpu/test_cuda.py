@@ -1,8 +1,11 @@
 """The CUDA kernels and NCCL. Run by `make test-gpu`."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.distributed import param_and_grad_buffer
 
 from bridge.layers.attention_kernels import Segments, attend
 from bridge.models.families import FAMILIES
@@ -40,6 +43,8 @@ def test_parity(tiny, family):
 
 def _share_one_gpu(rank, store, cases):
     dist.init_process_group("gloo", store=dist.FileStore(store, 6), rank=rank, world_size=6)
+    # Gloo cannot coalesce transfers of CUDA tensors.
+    param_and_grad_buffer._coalescing_manager = lambda *args, **kwargs: contextlib.nullcontext()
     for folder, layout in cases:
         config, _ = configured(recipe(), layout, f"model.hf_path={folder}")
         report = verify(config)
