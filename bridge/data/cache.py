@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from bridge.data.config import DatasetConfig
 from bridge.errors import BridgeError
+from bridge.weights.output import sync_tree
 
 SAMPLED_BYTES = 1 << 28  # what is read up front of a file that is not tokenised up front
 _BLOCK = 1 << 16
@@ -26,14 +27,6 @@ def spread_blocks(size: int, budget: int | None) -> Iterator[tuple[int, int]]:
     """Ranges that cover `size` items, or about `budget` of them at even distances."""
     stride = _BLOCK * (max(1, -(-size // budget)) if budget else 1)
     return ((start, min(start + _BLOCK, size)) for start in range(0, size, stride))
-
-
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Cache:
@@ -54,8 +47,7 @@ class Cache:
                     draft.mkdir()
                     try:
                         build(draft)
-                        for file in draft.iterdir():
-                            flush_to_disk(file)
+                        sync_tree(draft)
                         draft.rename(entry)
                     finally:
                         shutil.rmtree(draft, ignore_errors=True)

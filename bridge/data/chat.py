@@ -5,13 +5,16 @@ chat up to there. Such a shorter rendering need not be a prefix of the whole (Qw
 it has the same end-of-turn tokens, so places are counted from those.
 """
 
+import contextlib
 import json
 import os
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from bridge.data.records import BadRecord, Chat, Record
+from bridge.data.media import BadRecord
+from bridge.data.parts import KINDS
+from bridge.data.records import Chat, Record
 
 # Templates that print today's date get the one that Llama's fall back on, so that the tokens never change.
 # It is a macro because transformers lets no function into a template.
@@ -62,6 +65,17 @@ class ChatTemplate:
         if tools and not any(str(_name(tool)) in whole[: spans[0][0] if spans else None] for tool in tools):
             omitted.add("the list of tools")
         return text, spans, tuple(sorted(omitted))
+
+    @cached_property
+    def placeholders(self) -> dict[str, str]:
+        """What the template writes for an image and for a video."""
+        found, mark = dict.fromkeys(KINDS, ""), {"type": "text", "text": _MARK}
+        for kind in KINDS:
+            with contextlib.suppress(BadRecord, IndexError):  # a template for text alone
+                found[kind] = self._render([_QUESTION | {"content": [mark, {"type": kind}, mark]}], None).split(_MARK)[
+                    1
+                ]
+        return found
 
     def _span(self, whole: str, messages: list[Record], tools: Any, index: int) -> tuple[int, int]:
         start, exact = len(whole), False

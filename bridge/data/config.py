@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from bridge.errors import BridgeError, require_at_least, require_choice
 
 FORMS = ("tokens", "messages", "sharegpt", "alpaca", "prompt_completion", "text")
+VISION_KEYS = ("min_pixels", "max_pixels", "image_size", "max_tiles", "video_fps", "max_num_frames")
 CHOICES = {
     "type": ("auto", *FORMS, "indexed", "mock"),
     "overlong": ("error", "truncate", "drop"),
@@ -34,8 +36,17 @@ class DatasetConfig:
     validation_fraction: float = 0.0  # the share of the samples that is held out instead
     streaming: bool = False  # tokenise while training, with no cache
     shuffle_buffer: int = 10_000  # records that a stream shuffles together
-    num_workers: int | None = None  # tokenising processes; by default one per core, up to 16
+    num_workers: int | None = (
+        None  # tokenising processes, and image decoding threads; by default one per core, up to 16
+    )
     cache_dir: str | None = None  # for tokenised data; by default $HF_HOME/bridge
+    media_folder: str | None = None  # where paths of images and videos start; by default at their data file
+    min_pixels: int | None = None  # of an image; by default the processor's
+    max_pixels: int | None = None  # of an image, and of a video's frame; by default the processor's
+    image_size: list[int] | None = None  # [height, width] of every image and frame, instead of those bounds
+    max_tiles: int | None = None  # of an image, for a model that cuts tiles
+    video_fps: float | None = None  # frames taken from each second of a video file; by default the processor's
+    max_num_frames: int | None = None  # of a video; they are spread evenly over it
 
     def check(self) -> None:
         """Refuse values that are wrong, or that could not take effect."""
@@ -65,6 +76,20 @@ class DatasetConfig:
         if mock:
             self.refuse("on mock data", "attend_across_documents", "subset", "split", "revision")
         self.weighted_paths()
+        self._check_vision()
+
+    def _check_vision(self) -> None:
+        require_at_least(1, {f"dataset.{key}": getattr(self, key) for key in ("min_pixels", "max_tiles")})
+        require_at_least(self.min_pixels or 1, {"dataset.max_pixels": self.max_pixels})
+        require_at_least(2, {"dataset.max_num_frames": self.max_num_frames})
+        require_at_least(0.001, {"dataset.video_fps": self.video_fps})
+        if self.image_size is not None:
+            if len(self.image_size) != 2 or min(self.image_size) < 1:
+                raise BridgeError(f"dataset.image_size must be [height, width] in pixels, not {self.image_size}.")
+            self.refuse("beside dataset.image_size", "min_pixels", "max_pixels")
+
+    def media_folder_of(self, data_file: str) -> str:
+        return str(Path(self.media_folder or Path(data_file).parent).expanduser().absolute())
 
     def refuse(self, reason: str, *keys: str) -> None:
         """Refuse any of these keys that the user has set."""

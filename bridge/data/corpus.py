@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bridge.data.cache import SAMPLED_BYTES, digest_of
-from bridge.data.config import DatasetConfig
+from bridge.data.config import VISION_KEYS, DatasetConfig
 from bridge.data.documents import Documents, Samples, cut_samples, mock_samples, require_supervision
 from bridge.data.encoder import Encoder
 from bridge.data.indexed import open_indexed
@@ -16,6 +16,7 @@ from bridge.data.readers import file_format
 from bridge.data.sample import Corpus, Sample
 from bridge.data.sources import Source, find_source
 from bridge.data.stream import StreamFeed
+from bridge.data.vision import Vision
 from bridge.errors import BridgeError
 
 
@@ -33,6 +34,7 @@ def open_corpus(
     paths, weights = config.weighted_paths()
     sources, held_out = [find_source(path, config) for path in paths], _validation_sources(config)
     _refuse_idle_keys(config, sources + held_out)
+    Vision.of(config, tokenizer_folder, trust_remote_code)  # refuses limits that the model cannot apply
     order_seed = seed if config.shuffle else None
 
     def prepare(source: Source) -> tuple[Samples, str]:
@@ -67,7 +69,7 @@ def open_corpus(
 def open_documents(source: Source, tokenizer_folder: Path, vocab_size: int, trust_remote_code: bool) -> Documents:
     if source.indexed:
         return open_indexed(source, vocab_size)
-    return open_prepared(source, Encoder(source.config, tokenizer_folder, trust_remote_code), vocab_size)
+    return open_prepared(source, Encoder(source.config, tokenizer_folder, trust_remote_code, verify=True), vocab_size)
 
 
 def _validation_sources(config: DatasetConfig) -> list[Source]:
@@ -88,7 +90,7 @@ def _refuse_idle_keys(config: DatasetConfig, sources: list[Source]) -> None:
     if not any(file_format(file) == "text" for source in sources for file in source.files):
         config.refuse("without a .txt file", "sample_by")
     if all(source.indexed for source in sources):
-        config.refuse("on data that has no columns", "columns")
+        config.refuse("on data that has no columns", "columns", "media_folder", *VISION_KEYS)
 
 
 def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:

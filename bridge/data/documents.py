@@ -9,6 +9,7 @@ import numpy as np
 
 from bridge.data.config import DatasetConfig
 from bridge.data.sample import IGNORED, Sample
+from bridge.data.vision import Placed
 from bridge.errors import BridgeError
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ class Documents:
     bounds: np.ndarray  # document i is tokens[bounds[i] : bounds[i + 1]]
     origin: Callable[[int], str]
     digest: str = ""
+    visuals: Callable[[int], Sequence[Placed]] = lambda index: ()
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -28,6 +30,18 @@ class Documents:
     def holding(self, token: int) -> int:
         """The document that a token lies in."""
         return int(np.searchsorted(self.bounds, token, side="right")) - 1
+
+    def sample(self, index: int, seq_length: int, vocab_size: int) -> Sample:
+        """A document with labels, cut off at `seq_length`, or before the image or video that lies there."""
+        assert self.labels is not None
+        visuals, origin, start = self.visuals(index), self.origin(index), int(self.bounds[index])
+        length = min([seq_length, *(each.start for each in visuals if each.stop > seq_length)])
+        if not length:
+            raise BridgeError(f"{origin}: its first image or video exceeds model.seq_length. Lower dataset.max_pixels.")
+        stop = min(int(self.bounds[index + 1]), start + length)
+        self.check_vocabulary(start, stop, vocab_size)
+        kept = [each.visual(origin) for each in visuals if each.stop <= length]
+        return Sample.from_labels(self.tokens[start:stop], self.labels[start:stop], origin, kept)
 
     def check_vocabulary(self, start: int, stop: int, vocab_size: int) -> None:
         for values, lowest in ((self.tokens, 0), (self.labels, IGNORED)):
@@ -71,16 +85,13 @@ def cut_samples(documents: Documents, config: DatasetConfig, seq_length: int, vo
     if documents.labels is None:
         return _windows(documents, config.attend_across_documents, seq_length, vocab_size)
     config.refuse("on samples that are not plain text", "attend_across_documents")
-    labels, overlong = documents.labels, _overlong(documents, config.overlong, seq_length)
+    overlong = _overlong(documents, config.overlong, seq_length)
     dropped = overlong if config.overlong == "drop" else overlong[:0]
     kept_before = dropped - np.arange(len(dropped))
 
     def sample(index: int) -> Sample:
         index += int(np.searchsorted(kept_before, index, side="right"))
-        start = int(documents.bounds[index])
-        stop = min(int(documents.bounds[index + 1]), start + seq_length)
-        documents.check_vocabulary(start, stop, vocab_size)
-        return Sample.from_labels(documents.tokens[start:stop], labels[start:stop], documents.origin(index))
+        return documents.sample(index, seq_length, vocab_size)
 
     return Samples(len(documents) - len(dropped), sample)
 

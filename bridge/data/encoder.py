@@ -1,6 +1,7 @@
 """Turns records into tokens and labels."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,15 @@ import numpy as np
 
 from bridge.data.chat import ChatTemplate
 from bridge.data.config import DatasetConfig
-from bridge.data.records import BadRecord, Chat, Completion, Tokens, parse_record
+from bridge.data.media import BadRecord
+from bridge.data.parts import KINDS
+from bridge.data.records import Chat, Completion, Tokens, parse_record
 from bridge.data.sample import IGNORED
 from bridge.data.tokenizer import load_tokenizer
+from bridge.data.vision import Placed, Vision
 from bridge.errors import BridgeError
+
+_LLAVA_PLACEHOLDER = re.compile(r"^<(image|video)>|<(image|video)>$")
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,10 @@ class Encoder:
     config: DatasetConfig
     folder: Path
     trust_remote_code: bool
+    verify: bool = False  # decode images and videos, and not just their headers
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.config, self.folder, self.trust_remote_code)  # a worker loads its own tokenizer
+        return Encoder, (self.config, self.folder, self.trust_remote_code, self.verify)  # without the tokenizer
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -41,32 +48,96 @@ class Encoder:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer)
 
+    @cached_property
+    def vision(self) -> Vision | None:
+        return Vision.of(self.config, self.folder, self.trust_remote_code)
+
     def encode(self, batch: Batch) -> list[tuple[int, Tokens]]:
         """Each record's line and tokens."""
-        encoded = []
+        encoded, folder = [], self.config.media_folder_of(batch.name)
         for line, record in batch.records:
             try:
-                if tokens := self._encode(record):
+                if tokens := self.tokens(parse_record(record, self.config.type, self.config.columns), folder):
                     encoded.append((line, tokens))
             except BadRecord as error:
                 raise BridgeError(f"{batch.name}:{line}: {error}") from None
         return encoded
 
-    def _encode(self, record: Any) -> Tokens | None:
-        match parse_record(record, self.config.type, self.config.columns):
+    def tokens(self, record: Chat | Completion | Tokens | str, media_folder: str = "") -> Tokens | None:
+        tokens = self._encode(record, media_folder)
+        if tokens and self.vision:
+            stray = np.isin(tokens.ids, self.vision.placeholder_ids)
+            for each in tokens.visuals:
+                stray[each.start : each.stop] = False
+            if stray.any():
+                raise BadRecord(
+                    f"token {tokens.ids[stray][0]} is the model's placeholder, but stands for no image or video here. "
+                    "Remove it from the text, and give images as content parts."
+                )
+        return tokens
+
+    def _encode(self, record: Chat | Completion | Tokens | str, media_folder: str) -> Tokens | None:
+        match record:
             case Tokens() as tokens:
                 return tokens
             case Chat() as chat:
-                text, spans, omitted = self.template.render(chat)
-                return Tokens(*self._label(text, spans, add_special_tokens=False), omitted)
+                return self._chat(chat, media_folder)
             case Completion(prompt, completion):
                 text = prompt + completion
-                ids, labels = self._label(text, [(len(prompt), len(text))], add_special_tokens=True)
+                ids, labels, _ = self._label(text, [(len(prompt), len(text))], add_special_tokens=True)
                 ids = self._closed(ids)
                 return Tokens(ids, np.append(labels[: len(ids) - 1], ids[-1]))
             case str(text) if text.strip():
                 return Tokens(self._closed(self._tokenize(text)["input_ids"]), None)
         return None
+
+    def _chat(self, chat: Chat, media_folder: str) -> Tokens:
+        if chat.media and not self.vision:
+            raise BadRecord(
+                f"its {chat.media[0].kind} cannot be used: only text is supported by this model, whose config.json "
+                "has no vision_config. Train a vision model, or remove the record."
+            )
+        text, spans, omitted = self.template.render(chat)
+        if self.vision:
+            self._check_placeholders(self.vision, chat, text)
+        if not (self.vision and chat.media):
+            return Tokens(*self._label(text, spans, add_special_tokens=False)[:2], omitted)
+        media = [replace(each, folder=media_folder) for each in chat.media]
+        layouts = [self.vision.layout(each) for each in media]
+        texts = ([layout.text for each, layout in zip(media, layouts, strict=True) if each.kind == k] for k in KINDS)
+        (expanded,), (changes,) = self.vision.processor.get_text_with_replacements([text], *texts)
+
+        def moved(place: int) -> int:
+            return place + next((c["new_span"][1] - c["span"][1] for c in changes[::-1] if c["span"][1] <= place), 0)
+
+        ids, labels, starts = self._label(expanded, [(moved(a), moved(b)) for a, b in spans], add_special_tokens=False)
+        visuals, end = [], 0
+        for each, layout in zip(media, layouts, strict=True):
+            written = self.template.placeholders[each.kind]
+            end = text.index(written, end) + len(written)
+            start, stop = np.searchsorted(starts, [moved(end - len(written)), moved(end)]).tolist()
+            digest = self.vision.verify(each) if self.verify else ""
+            visuals.append(Placed(self.vision, each, start, stop, layout.grid, layout.seconds_per_frame, digest))
+        return Tokens(ids, labels, omitted, tuple(visuals))
+
+    def _check_placeholders(self, vision: Vision, chat: Chat, text: str) -> None:
+        for kind, written in self.template.placeholders.items():
+            count = sum(each.kind == kind for each in chat.media)
+            # A chat of text alone needs no processor.
+            token = vision.token(kind) if count else written
+            if (token and text.count(token) != count) or (
+                count and (token not in written or text.count(written) < count)
+            ):
+                raise BadRecord(
+                    f"the chat has {count} {kind}(s), but {text.count(token)} of {token} once it is rendered. "
+                    f"Remove that token from the text, or set a dataset.chat_template that shows every {kind}."
+                )
+        for message in chat.messages:
+            content = message["content"]
+            if message["role"] == "user" and isinstance(content, str) and (m := _LLAVA_PLACEHOLDER.search(content)):
+                raise BadRecord(
+                    f"{m[0]} stands for nothing: the record has no `{m[0][1:-1]}`. Add it, or remove {m[0]}."
+                )
 
     def _tokenize(self, text: str, **options: bool) -> Any:
         try:
@@ -76,8 +147,8 @@ class Encoder:
         # Base models' own post-processors add BOS; a chat template writes it itself.
         return self.tokenizer(text, return_attention_mask=False, verbose=False, **options)
 
-    def _label(self, text: str, spans: list[tuple[int, int]], add_special_tokens: bool) -> tuple[Any, Any]:
-        """Tokenises the text as a whole, and supervises each token that overlaps a span."""
+    def _label(self, text: str, spans: list[tuple[int, int]], add_special_tokens: bool) -> tuple[Any, Any, Any]:
+        """Tokenises the text as a whole, and supervises each token that overlaps a span. Also gives their starts."""
         if not self.tokenizer.is_fast:
             raise BadRecord("a loss mask needs a tokenizer with a tokenizer.json. Give rows of input_ids and labels.")
         encoding = self._tokenize(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
@@ -86,7 +157,7 @@ class Encoder:
         supervised = np.zeros(len(ids), dtype=bool)
         for start, end in spans:
             supervised |= (ends > start) & (starts < end)
-        return ids, np.where(supervised, ids, IGNORED)
+        return ids, np.where(supervised, ids, IGNORED), starts
 
     def _closed(self, ids: Any) -> np.ndarray:
         """With one EOS at the end."""

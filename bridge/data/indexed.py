@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bridge.data.cache import SAMPLED_BYTES, Cache, digest_of, flush_to_disk, spread_blocks
+from bridge.data.cache import SAMPLED_BYTES, Cache, digest_of, spread_blocks
 from bridge.data.documents import Documents
 from bridge.data.sources import Source
 from bridge.errors import BridgeError
+from bridge.weights.output import sync
 
 
 def open_indexed(source: Source, vocab_size: int) -> Documents:
@@ -59,13 +60,13 @@ def output_files(prefix: str, overwrite: bool) -> tuple[Path, Path]:
 
 
 def write_indexed(documents: Documents, data: Path, index: Path, vocab_size: int) -> None:
-    if documents.labels is not None:
+    if documents.labels is not None:  # a document with an image always has a mask
         for start, stop in spread_blocks(len(documents.tokens), None):
             if len(masked := np.flatnonzero(documents.labels[start:stop] != documents.tokens[start:stop])):
                 origin = documents.origin(documents.holding(start + int(masked[0])))
                 raise BridgeError(
                     f"{origin} has a loss mask, which .bin/.idx files cannot hold. "
-                    "Leave out --output: training finds the tokens in dataset.cache_dir."
+                    "Leave out --output: training finds the tokens in dataset.cache_dir. Or pass --format energon."
                 )
     megatron = _megatron()
     try:
@@ -79,7 +80,7 @@ def write_indexed(documents: Documents, data: Path, index: Path, vocab_size: int
                 builder.add_document(documents.tokens[start:stop], [stop - start])
             builder.finalize(str(drafts[1]))
             for draft in drafts:
-                flush_to_disk(draft)
+                sync(draft)
             # The index comes last, so a pair is either whole or lacks it.
             index.unlink(missing_ok=True)
             drafts[0].replace(data)

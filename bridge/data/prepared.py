@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ import numpy as np
 from tqdm import tqdm
 
 from bridge.data.cache import Cache, digest_of
+from bridge.data.config import VISION_KEYS
 from bridge.data.documents import Documents
 from bridge.data.encoder import Batch, Encoder
 from bridge.data.readers import file_format
 from bridge.data.records import Tokens
 from bridge.data.sources import Source
 from bridge.data.tokenizer import read_chat_template, tokenizer_files
+from bridge.data.vision import Placed
+from bridge.data.visual_cache import dump_visuals, list_paths, load_visuals, stamp_of
 from bridge.data.workers import encode_batches, read_batches
 from bridge.errors import BridgeError
 
@@ -25,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _VERSION = 1  # raise it when the same input would give other tokens, labels or files
 _ARRAYS = {"tokens": "<i4", "labels": "<i4", "bounds": "<i8", "places": "<i8"}
+_ARRAYS |= {"visuals": "u1", "visual_bounds": "<i8", "paths": "u1"}  # empty for a text model
 
 
 class Survey:
@@ -57,28 +62,49 @@ def source_key(source: Source, encoder: Encoder, budget: int | None = None) -> s
     template = config.chat_template and read_chat_template(config.chat_template)
     tokenizer = cache.digest(tokenizer_files(encoder.folder))
     reading = (config.revision, config.type, dict(config.columns), config.sample_by)
-    return digest_of(content, formats, reading, tokenizer, template)
+    key = digest_of(content, formats, reading, tokenizer, template)
+    if vision := encoder.vision:
+        limits = [getattr(config, name) for name in VISION_KEYS]
+        return digest_of(key, cache.digest(vision.files()), vision.placeholder_ids, limits)
+    return key
 
 
 def open_prepared(source: Source, encoder: Encoder, vocab_size: int) -> Documents:
-    key = f"v{_VERSION}-{source_key(source, encoder)}"
-    entry = Cache(source.config).entry(key, lambda draft: _build(source, encoder, draft))
-    about = json.loads((entry / "about.json").read_text())
-    if any(not (entry / name).exists() or (entry / name).stat().st_size != n for name, n in about["bytes"].items()):
-        raise BridgeError(f"The cached data in {entry} is incomplete. Delete that folder, and it is built again.")
-    arrays = {name: np.memmap(entry / name, kind, "r") for name, kind in _ARRAYS.items() if about["bytes"][name]}
+    key, folders = f"v{_VERSION}-{source_key(source, encoder)}", source.media_folders
+    if encoder.vision:  # releases expand a video in different ways
+        key += f"-{version('transformers')}"
+    entry, about = _open_entry(key, source, encoder)
+    if about.get("stamp") and (stamp := stamp_of(entry / "paths", folders)) != about["stamp"]:
+        entry, about = _open_entry(f"{key}-{stamp}", source, encoder)
+    arrays = {name: np.memmap(entry / name, kind, "r") for name, kind in _ARRAYS.items() if about["bytes"].get(name)}
     names, places = source.names, arrays["places"].reshape(-1, 2)
+
+    def visuals(index: int) -> list[Placed]:
+        if not encoder.vision:
+            return []
+        start, stop = arrays["visual_bounds"][index : index + 2]
+        return load_visuals(arrays["visuals"][start:stop].tobytes(), encoder.vision, folders[places[index, 0]])
+
     documents = Documents(
         arrays["tokens"],
         arrays.get("labels"),
         arrays["bounds"],
         lambda index: f"{names[places[index, 0]]}:{places[index, 1]}",
         about["digest"],
+        visuals,
     )
     documents.check_vocabulary(about["largest_at"], about["largest_at"] + 1, vocab_size)
     for what, (part, line) in about["omitted"].items():
         warn_of_omission(what, f"{names[part]}:{line}")
     return documents
+
+
+def _open_entry(key: str, source: Source, encoder: Encoder) -> tuple[Path, dict[str, Any]]:
+    entry = Cache(source.config).entry(key, lambda draft: _build(source, encoder, draft))
+    about = json.loads((entry / "about.json").read_text())
+    if any(not (entry / name).exists() or (entry / name).stat().st_size != n for name, n in about["bytes"].items()):
+        raise BridgeError(f"The cached data in {entry} is incomplete. Delete that folder, and it is built again.")
+    return entry, about
 
 
 def _build(source: Source, encoder: Encoder, folder: Path) -> None:
@@ -95,6 +121,7 @@ def _build(source: Source, encoder: Encoder, folder: Path) -> None:
             digests[name].update(data)
 
         append("bounds", [0])
+        append("visual_bounds", [0])
         for batch, encoded in stack.enter_context(contextlib.closing(encode_batches(encoder, batches))):
             for line, tokens in encoded:
                 survey.add(tokens, batch, line)
@@ -106,6 +133,12 @@ def _build(source: Source, encoder: Encoder, folder: Path) -> None:
                 append("labels", [] if tokens.labels is None else tokens.labels)
                 append("bounds", [total])
                 append("places", [batch.part, line])
+                if encoder.vision:
+                    files["visuals"].write(dump_visuals(tokens.visuals))
+                    append("visual_bounds", [files["visuals"].tell()])
+                    files["paths"].write(list_paths(tokens.visuals, batch.part))
+                    for each in tokens.visuals:
+                        digests["tokens"].update(f"{each.digest} {each.grid} {each.seconds_per_frame}".encode())
             progress.update(len(batch.records))
     if not total:
         raise BridgeError(f"{source.path} is empty: it holds no record to train on.")
@@ -114,5 +147,6 @@ def _build(source: Source, encoder: Encoder, folder: Path) -> None:
         "bytes": {name: (folder / name).stat().st_size for name in _ARRAYS},
         "largest_at": largest_at,
         "omitted": survey.omitted,
+        "stamp": stamp_of(folder / "paths", source.media_folders),
     }
     (folder / "about.json").write_text(json.dumps(about))

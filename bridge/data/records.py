@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from bridge.data.media import BadRecord, Media
+from bridge.data.parts import Attachments
 from bridge.data.sample import IGNORED
+from bridge.data.vision import Placed
 
 type Record = dict[str, Any]
 
@@ -32,14 +35,11 @@ _SYNONYMS = {
 }
 
 
-class BadRecord(Exception):
-    """What is wrong with a record. Whoever knows its file and line adds them."""
-
-
 @dataclass(frozen=True)
 class Chat:
     messages: list[Record]
     tools: list[Record] | None
+    media: tuple[Media, ...] = ()  # one for each image or video part, in order
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Tokens:
     ids: np.ndarray
     labels: np.ndarray | None  # unshifted; None for plain text, which is cut into windows
     omitted: tuple[str, ...] = ()  # what the chat template left out
+    visuals: tuple[Placed, ...] = ()
 
 
 def parse_record(raw: Any, form: str, columns: dict[str, str]) -> Chat | Completion | Tokens | str:
@@ -65,6 +66,8 @@ def parse_record(raw: Any, form: str, columns: dict[str, str]) -> Chat | Complet
         # Columns that the user has named say more than those that happen to be there.
         forms = (form for names in (renamed, record) for column, form in _FORM_BY_COLUMN.items() if column in names)
         form = next(forms, form)
+    if form in ("tokens", "text", "prompt_completion") and not isinstance(record.get("completion"), list):
+        _refuse_media(record, "image", "images", "video", "videos")
     match form:
         case "tokens":
             return _tokens(record)
@@ -84,6 +87,11 @@ def parse_record(raw: Any, form: str, columns: dict[str, str]) -> Chat | Complet
         "output, prompt and completion, text, or input_ids. Name yours with dataset.columns, as in "
         "dataset.columns.prompt=question dataset.columns.completion=answer."
     )
+
+
+def _refuse_media(record: Record, *keys: str) -> None:
+    if found := [key for key in keys if record.get(key)]:
+        raise BadRecord(f"`{found[0]}` cannot be used: only images and videos are, and only in a chat. Remove it.")
 
 
 def _fields(value: Any, what: str) -> Record:
@@ -155,9 +163,9 @@ def _alpaca_turns(record: Record) -> list[Record]:
 
 
 def _chat(record: Record, turns: list[Any]) -> Chat:
-    if media := [key for key in ("image", "images", "video", "videos", "audios") if record.get(key)]:
-        raise BadRecord(f"`{media[0]}` cannot be used: only text is supported.")
-    messages = [_message(_fields(turn, "a message")) for turn in turns]
+    _refuse_media(record, "audio", "audios")
+    attachments = Attachments(record)
+    messages = [_message(_fields(turn, "a message"), attachments) for turn in turns]
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRecord("the chat has no assistant turn, so nothing to learn from. Add one, or remove the record.")
     if (system := _get(record, "system", str, "")) and messages[0]["role"] != "system":
@@ -165,10 +173,10 @@ def _chat(record: Record, turns: list[Any]) -> Chat:
     tools = _get(record, "tools" if "tools" in record else "functions", list, [])
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRecord("`tools` must be a list of objects.")
-    return Chat(messages, [_as_function(tool) for tool in tools] or None)
+    return Chat(messages, [_as_function(tool) for tool in tools] or None, attachments.finish())
 
 
-def _message(turn: Record) -> Record:
+def _message(turn: Record, attachments: Attachments) -> Record:
     speaker = str(turn.pop("role", turn.pop("from", ""))).strip().lower()
     if speaker not in _ROLES:
         raise BadRecord(f"a message's role must be system, user, assistant or tool, not {speaker!r}.")
@@ -184,20 +192,30 @@ def _message(turn: Record) -> Record:
     turn.pop("tool_calls", None)  # templates ask whether the key is there
     if calls:
         turn["tool_calls"] = calls
-    if isinstance(parts := turn.get("content"), list):
-        turn["content"] = "".join(_text_part(_fields(part, "a content part")) for part in parts)
-    elif isinstance(parts, dict) and _ROLES[speaker] == "tool":
+    if isinstance(parts := turn.get("content"), dict) and _ROLES[speaker] == "tool":
         turn["content"] = json.dumps(parts, ensure_ascii=False)
     reasoning = _get(turn, "reasoning_content", str, "")
     if turn.get("weight", 1) not in (0, 1):
         raise BadRecord(f"a turn's `weight` must be 0 or 1, not {turn['weight']!r}.")
-    return turn | {"role": _ROLES[speaker], "content": _get(turn, "content", str, "" if calls or reasoning else None)}
+    if not isinstance(parts, list):
+        parts = [{"text": _get(turn, "content", str, "" if calls or reasoning else None)}]
+    return turn | {"role": _ROLES[speaker], "content": _content(parts, _ROLES[speaker], attachments)}
 
 
-def _text_part(part: Record) -> str:
-    if part.get("type", "text") not in ("text", "input_text", "output_text"):
-        raise BadRecord(f"a content part of type {part['type']} cannot be used: only text is supported.")
-    return _get(part, "text", str)
+def _content(given: list[Any], role: str, attachments: Attachments) -> str | list[Record]:
+    """Text, unless it holds an image or a video."""
+    parts = []
+    for part in (_fields(part, "a content part") for part in given):
+        if part.get("type", "text" if "text" in part else None) in ("text", "input_text", "output_text"):
+            text = _get(part, "text", str)
+            parts += [{"type": "text", "text": text}] if role == "assistant" else attachments.split(text)
+        else:
+            parts.append(attachments.take(part))
+    if all(part["type"] == "text" for part in parts):
+        return "".join(part["text"] for part in parts)
+    if role == "assistant":
+        raise BadRecord("an assistant's turn holds an image or video, which no model can write. Move it to the user's.")
+    return parts
 
 
 def _tool_call(call: Record) -> Record:

@@ -41,6 +41,10 @@ class Source:
     def names(self) -> list[str]:
         return [str(file) for file in self.files] or [f"{self.path}[{self.config.split}]"]
 
+    @property
+    def media_folders(self) -> list[str]:
+        return [self.config.media_folder_of(name) for name in self.names]
+
     def parts(self) -> list[Part]:
         if self.files:
             return [Part(str(file), partial(read_file, file, self.config.sample_by)) for file in self.files]

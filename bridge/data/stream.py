@@ -118,7 +118,9 @@ class StreamFeed:
         ids = np.concatenate([tokens.ids for _, tokens in records])
         labels = [tokens.labels for _, tokens in records if tokens.labels is not None]
         bounds = np.cumsum([0, *(len(tokens.ids) for _, tokens in records)])
-        documents = Documents(ids, np.concatenate(labels) if labels else None, bounds, origins.__getitem__)
+        visuals = [tokens.visuals for _, tokens in records]
+        joined = np.concatenate(labels) if labels else None
+        documents = Documents(ids, joined, bounds, origins.__getitem__, visuals=visuals.__getitem__)
         documents.check_vocabulary(0, len(ids), self.vocab_size)
         samples = cut_samples(documents, self.source.config, self.seq_length, self.vocab_size)
         return _Block(start, samples, f"{len(samples)}-{hashlib.sha256(ids.data).hexdigest()[:16]}")

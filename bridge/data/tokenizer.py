@@ -1,5 +1,6 @@
 """A model's tokenizer, with the user's chat template."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,9 @@ def load_tokenizer(folder: Path, chat_template: str | None = None, trust_remote_
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, ImportError) as error:
+        if (processors := folder / "chat_template.json").exists():  # the one that knows images
+            tokenizer.chat_template = json.loads(processors.read_bytes())["chat_template"]
+    except (OSError, ValueError, ImportError, KeyError) as error:
         raise BridgeError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
     if chat_template is not None:
         tokenizer.chat_template = read_chat_template(chat_template)

@@ -1,0 +1,117 @@
+"""An image or a video as a record gives it: its size, and its frames."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from bridge.errors import BridgeError
+
+_ORIENTATION = 0x0112  # the EXIF tag; values above 4 swap height and width
+
+
+class BadRecord(Exception):
+    """What is wrong with a record. Whoever knows its file and line adds them."""
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise BridgeError(f"This data needs a package that is missing: pip install 'hf-megatron[{extra}]'.") from error
+
+
+class Shape(NamedTuple):
+    height: int
+    width: int
+    frames: int = 1
+    fps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: str  # image or video
+    files: tuple[str | bytes, ...]  # paths or contents: one file, or a video's frames
+    fps: float | None = None  # of a list of frames, and of nothing else
+    folder: str = ""  # that the paths start from
+
+    @property
+    def is_video_file(self) -> bool:
+        return self.kind == "video" and self.fps is None
+
+    @contextlib.contextmanager
+    def open(self, index: int) -> Iterator[BinaryIO]:
+        file = self.files[index]
+        name = f"an embedded {self.kind}" if isinstance(file, bytes) else Path(self.folder, file)
+        try:
+            with needing("vision"), io.BytesIO(file) if isinstance(file, bytes) else Path(name).open("rb") as stream:
+                yield stream
+        except BridgeError:
+            raise
+        except FileNotFoundError:
+            raise BadRecord(f"{name} does not exist. Paths start at the data file, or dataset.media_folder.") from None
+        except Exception as error:  # the decoders share no base class
+            raise BadRecord(f"{name} cannot be read ({error}). Replace it, or remove the record.") from error
+
+    def shape(self) -> Shape:
+        """Of the upright picture, without decoding more than a video's first frame."""
+        with self.open(0) as file:
+            if self.is_video_file:
+                return _video_shape(file)
+            from PIL import Image
+
+            image = Image.open(file)
+            # PNG's own getexif decodes the image, and TIFF's size is upright already.
+            turned = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
+            height, width = image.size if turned else image.size[::-1]
+            return Shape(height, width, len(self.files), self.fps or 0.0)
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Any]:
+        """Upright RGB images, one for each of these ascending indices."""
+        if self.is_video_file:
+            with self.open(0) as file:
+                yield from _video_frames(file, indices)
+            return
+        for index in indices:
+            with self.open(index) as file:
+                from PIL import Image
+                from transformers.image_utils import load_image
+
+                if (image := Image.open(file)).mode[0] in "IF":  # the conversion would clip it to white
+                    raise ValueError("it has more than 8 bits a channel")
+                yield load_image(image)
+
+
+def _open_video(file: BinaryIO) -> Any:
+    import av
+
+    return av.open(file, "r", container_options={"protocol_whitelist": "file"})  # a playlist must fetch nothing
+
+
+def _upright(frame: Any) -> Any:
+    return frame.to_image().rotate(frame.rotation, expand=True)
+
+
+def _video_shape(file: BinaryIO) -> Shape:
+    with _open_video(file) as video:
+        first, frames = [], 0
+        for packet in video.demux(video=0):  # WebM's header has no count
+            frames += packet.size > 0 and not packet.is_discard
+            first = first or packet.decode()
+        if not first:
+            raise ValueError("it has no frame")
+        stream, (width, height) = video.streams.video[0], _upright(first[0]).size
+        return Shape(height, width, frames, float(stream.average_rate or stream.guessed_rate))
+
+
+def _video_frames(file: BinaryIO, indices: Sequence[int]) -> Iterator[Any]:
+    with _open_video(file) as video:
+        for index, frame in enumerate(video.decode(video=0)):
+            for _ in range(indices.count(index)):
+                yield _upright(frame)
+            if index == indices[-1]:
+                return
+    raise ValueError(f"it ends before frame {indices[-1] + 1}")

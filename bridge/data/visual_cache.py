@@ -1,0 +1,44 @@
+"""How a cache entry holds its documents' images and videos: paths as the records give them, or embedded files."""
+
+import base64
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from bridge.data.cache import digest_of
+from bridge.data.media import Media
+from bridge.data.vision import Placed, Vision
+
+
+def dump_visuals(visuals: Sequence[Placed]) -> bytes:
+    def row(each: Placed) -> list[object]:
+        files = [file if isinstance(file, str) else [base64.b64encode(file).decode()] for file in each.media.files]
+        return [each.media.kind, files, each.media.fps, each.start, each.stop, each.grid, each.seconds_per_frame]
+
+    return json.dumps([row(each) for each in visuals]).encode()
+
+
+def load_visuals(data: bytes, vision: Vision, folder: str) -> list[Placed]:
+    visuals = []
+    for kind, stored, fps, start, stop, grid, seconds in json.loads(data):
+        files = tuple(file if isinstance(file, str) else base64.b64decode(file[0]) for file in stored)
+        visuals.append(Placed(vision, Media(kind, files, fps, folder), start, stop, tuple(grid), seconds))
+    return visuals
+
+
+def list_paths(visuals: Sequence[Placed], part: int) -> bytes:
+    paths = [file for each in visuals for file in each.media.files if isinstance(file, str)]
+    return "".join(json.dumps([part, path]) + "\n" for path in paths).encode()
+
+
+def stamp_of(listing: Path, folders: Sequence[str]) -> str:
+    """Changes when one of the listed files does."""
+    stamp = ""
+    with listing.open() as lines:
+        for part, path in map(json.loads, lines):
+            try:
+                stat = Path(folders[part], path).stat()
+                stamp = digest_of(stamp, stat.st_size, stat.st_mtime_ns)
+            except OSError:
+                return "missing"  # building the entry again names the record
+    return stamp
