@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bridge.cli import options
@@ -13,7 +15,8 @@ if TYPE_CHECKING:
     from bridge.data.sample import Sample
 
 _FLAGS = ("--hf-path", "--data-path", "--dataset-type")
-_MEASURED = 10_000  # samples; a tenth as many of a source without epochs
+_TOKEN_RUN = re.compile(r"(<[^<>\s]+>)\1+")  # such as an image's placeholders
+_MEASURED = 10_000  # samples; a tenth as many of a source that is streamed or has no epochs
 
 
 def add_commands(subparsers: Any) -> None:
@@ -25,8 +28,9 @@ def add_commands(subparsers: Any) -> None:
     options.add_config_options(show, _FLAGS)
     show.set_defaults(run=_show)
 
-    prepare = commands.add_parser("prepare", help="tokenise into the cache, and optionally into .bin/.idx files")
-    prepare.add_argument("--output", metavar="PREFIX", help="also write PREFIX.bin and PREFIX.idx")
+    prepare = commands.add_parser("prepare", help="tokenise into the cache, or write .bin/.idx files or an Energon set")
+    prepare.add_argument("--output", metavar="PATH", help="also write PATH.bin and PATH.idx, or an Energon set there")
+    prepare.add_argument("--format", choices=("indexed", "energon"), help="of --output (default: indexed)")
     prepare.add_argument("--overwrite", action="store_true", help="replace those files if they exist")
     options.add_config_options(prepare, _FLAGS)
     prepare.set_defaults(run=_prepare)
@@ -49,7 +53,8 @@ def _show(args: argparse.Namespace) -> None:
     if args.samples and has_tokenizer(model.folder):
         tokenizer = load_tokenizer(model.folder, trust_remote_code=config.model.trust_remote_code)
     console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
-    count = min(corpus.epoch_size, _MEASURED) if corpus.epoch_size else _MEASURED // 10
+    most = _MEASURED if corpus.epoch_size and not corpus.streamed else _MEASURED // 10
+    count = min(corpus.epoch_size or most, most)
     lengths, supervised = [], []
     for index in range(count):
         (sample,) = corpus.feed.take(1)
@@ -81,6 +86,8 @@ def _marked(sample: "Sample", tokenizer: Any) -> "Text":
     for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORED):
         ids = [pair[supervised] for pair in run if pair[supervised] != IGNORED]
         piece = tokenizer.decode(ids) if tokenizer else "".join(f" {each} " for each in ids)
+        if sample.visuals and not supervised:
+            piece = _TOKEN_RUN.sub(lambda m: f"{m[1]}\N{MULTIPLICATION SIGN}{len(m[0]) // len(m[1])}", piece)
         text.append(f"⟦{piece}⟧" if supervised else piece, style="bold green" if supervised else "dim")
     return text
 
@@ -88,6 +95,7 @@ def _marked(sample: "Sample", tokenizer: Any) -> "Text":
 def _prepare(args: argparse.Namespace) -> None:
     from bridge.data.cache import Cache
     from bridge.data.corpus import open_documents
+    from bridge.data.energon_writer import write_energon
     from bridge.data.indexed import output_files, write_indexed
     from bridge.data.sources import find_source
     from bridge.training.inputs import describe_model, open_data
@@ -98,9 +106,19 @@ def _prepare(args: argparse.Namespace) -> None:
     if dataset.streaming or dataset.type == "mock":
         raise BridgeError("Streamed and mock data are not prepared. Remove dataset.streaming or --dataset-type mock.")
     if args.output is None:
+        if args.format or args.overwrite:
+            raise BridgeError("--format and --overwrite describe --output. Add it, or remove them.")
         corpus = open_data(config)
+        if corpus.streamed:
+            raise BridgeError(
+                "An Energon set is tokenised as it is read, and needs no preparing. Train on it as it is."
+            )
         size = f" An epoch has {corpus.epoch_size:,} samples." if corpus.epoch_size else ""
         print(f"Training will find the data in dataset.cache_dir={Cache(dataset).folder}.{size}")
+        return
+    if args.format == "energon":
+        counts = write_energon(dataset, Path(args.output).expanduser(), args.overwrite)
+        print(f"Wrote {counts['train']:,} training and {counts['val']:,} validation samples to {args.output}.")
         return
     dataset.refuse("with --output", "blend", "validation_path", "validation_split", "validation_fraction", "overlong")
     files, source = output_files(args.output, args.overwrite), find_source(str(dataset.path), dataset)

@@ -10,7 +10,7 @@ from bridge.errors import BridgeError, require_at_least, require_choice
 FORMS = ("tokens", "messages", "sharegpt", "alpaca", "prompt_completion", "text")
 VISION_KEYS = ("min_pixels", "max_pixels", "image_size", "max_tiles", "video_fps", "max_num_frames")
 CHOICES = {
-    "type": ("auto", *FORMS, "indexed", "mock"),
+    "type": ("auto", *FORMS, "indexed", "energon", "mock"),
     "overlong": ("error", "truncate", "drop"),
     "sample_by": ("line", "paragraph", "document"),
 }
@@ -19,12 +19,12 @@ CHOICES = {
 @dataclass(slots=True)
 class DatasetConfig:
     path: str | None = None  # a file, folder, glob, .bin/.idx prefix or hub data set
-    type: str = "auto"  # the form of the records, `indexed` for .bin/.idx, or `mock` for random tokens
+    type: str = "auto"  # the form of the records, `indexed` for .bin/.idx, `energon`, or `mock` for random tokens
     blend: list[Any] | None = None  # instead of path: [0.7, a, 0.3, b] or [[a, b], [0.7, 0.3]]
     columns: dict[str, str] = field(default_factory=dict)  # other column names, such as {prompt: question}
     sample_by: str = "line"  # one document of a text file: line, paragraph or document
     subset: str | None = None  # of a hub data set
-    split: str = "train"  # of a hub data set
+    split: str = "train"  # of a hub data set or an Energon set
     revision: str | None = None  # of a hub data set
     chat_template: str | None = None  # a Jinja file, or its text; replaces the tokenizer's
     overlong: str = "error"  # for samples longer than model.seq_length: error, truncate or drop
@@ -40,6 +40,7 @@ class DatasetConfig:
         None  # tokenising processes, and image decoding threads; by default one per core, up to 16
     )
     cache_dir: str | None = None  # for tokenised data; by default $HF_HOME/bridge
+    caption_prompt: str = "Describe this image."  # the question of an Energon captioning sample
     media_folder: str | None = None  # where paths of images and videos start; by default at their data file
     min_pixels: int | None = None  # of an image; by default the processor's
     max_pixels: int | None = None  # of an image, and of a video's frame; by default the processor's

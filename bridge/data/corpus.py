@@ -3,12 +3,15 @@
 import bisect
 import itertools
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from bridge.data.cache import SAMPLED_BYTES, digest_of
 from bridge.data.config import VISION_KEYS, DatasetConfig
 from bridge.data.documents import Documents, Samples, cut_samples, mock_samples, require_supervision
 from bridge.data.encoder import Encoder
+from bridge.data.energon import EnergonSplit
 from bridge.data.indexed import open_indexed
 from bridge.data.order import BlendedFeed, shuffled
 from bridge.data.prepared import open_prepared, source_key
@@ -18,6 +21,15 @@ from bridge.data.sources import Source, find_source
 from bridge.data.stream import StreamFeed
 from bridge.data.vision import Vision
 from bridge.errors import BridgeError
+
+
+class _Opened(NamedTuple):
+    samples: Samples
+    digest: str
+    size: int | None  # without the samples that are left out as they are read; None if unknown
+
+    def whole(self) -> Samples:
+        return self.samples if self.size == len(self.samples) else self.samples.without_left_out()
 
 
 def open_corpus(
@@ -32,19 +44,28 @@ def open_corpus(
     """Tokenises and checks what is not in the cache yet. Any number of processes may call this at once."""
     config.check()
     paths, weights = config.weighted_paths()
-    sources, held_out = [find_source(path, config) for path in paths], _validation_sources(config)
+    sources, held_out = [find_source(path, config) for path in paths], validation_sources(config)
     _refuse_idle_keys(config, sources + held_out)
     Vision.of(config, tokenizer_folder, trust_remote_code)  # refuses limits that the model cannot apply
     order_seed = seed if config.shuffle else None
 
-    def prepare(source: Source) -> tuple[Samples, str]:
+    def energon(source: Source) -> EnergonSplit:
+        return EnergonSplit(source, Encoder(source.config, tokenizer_folder, trust_remote_code), seq_length, vocab_size)
+
+    def prepare(source: Source) -> _Opened:
+        if source.energon:
+            split = energon(source)
+            return _Opened(split.samples(), split.digest(), split.size)
         documents = open_documents(source, tokenizer_folder, vocab_size, trust_remote_code)
         samples = cut_samples(documents, source.config, seq_length, vocab_size)
         require_supervision(samples.supervised(), source.path, seq_length)
         shaped = documents.labels is None or config.overlong != "error"  # else the length changes no sample
-        return samples, digest_of(documents.digest, shaped and [seq_length, config.overlong])
+        return _Opened(samples, digest_of(documents.digest, shaped and [seq_length, config.overlong]), len(samples))
 
-    validation = [prepare(source)[0] for source in held_out]
+    if not (held_out or config.validation_fraction or config.split == "val"):
+        own = [replace(source, config=replace(config, split="val")) for source in sources if source.energon]
+        held_out = [source for source in own if energon(source).shards]
+    validation = [prepare(source).whole() for source in held_out]
     settings = (config.shuffle, config.attend_across_documents, float(config.validation_fraction))
     if config.streaming:
         encoder = Encoder(config, tokenizer_folder, trust_remote_code)
@@ -52,34 +73,41 @@ def open_corpus(
         fingerprint = digest_of(content, seq_length, config.overlong, config.shuffle_buffer, settings)
         stream = StreamFeed(sources[0], encoder, seq_length, vocab_size, order_seed)
         return Corpus(stream, None, _chain(validation), fingerprint, streamed=True)
-    mock = (mock_samples(seq_length, vocab_size, seed), digest_of("mock", seq_length, vocab_size))
+    random = mock_samples(seq_length, vocab_size, seed)
+    mock = _Opened(random, digest_of("mock", seq_length, vocab_size), len(random))
     prepared = [prepare(source) for source in sources] or [mock]
-    training = [samples for samples, _ in prepared]
+    training, counts = [each.samples for each in prepared], [each.size for each in prepared]
     if config.validation_fraction:
-        splits = [_hold_out(samples, config.validation_fraction) for samples in training]
+        splits = [_hold_out(each.whole(), config.validation_fraction) for each in prepared]
         training, validation = [kept for kept, _ in splits], [held for _, held in splits]
-    sizes = [len(samples) for samples in training]
-    feed = BlendedFeed(training, weights or sizes, order_seed)
+        counts = [len(samples) for samples in training]
+    feed = BlendedFeed(training, weights or [len(samples) for samples in training], order_seed)
     # Weighted sources end their epochs at different times.
-    epoch_size = sum(sizes) if sources and (weights is None or len(sources) == 1) else None
-    fingerprint = digest_of([digest for _, digest in prepared], feed.shares.round(12).tolist(), settings)
-    return Corpus(feed, epoch_size, _chain(validation), fingerprint)
+    ends = sources and None not in counts and (weights is None or len(sources) == 1)
+    epoch_size = sum(filter(None, counts)) if ends else None
+    fingerprint = digest_of([each.digest for each in prepared], feed.shares.round(12).tolist(), settings)
+    return Corpus(feed, epoch_size, _chain(validation), fingerprint, any(source.energon for source in sources))
 
 
 def open_documents(source: Source, tokenizer_folder: Path, vocab_size: int, trust_remote_code: bool) -> Documents:
+    if source.energon:
+        raise BridgeError(f"{source.path} is an Energon set, which is prepared already. Train on it as it is.")
     if source.indexed:
         return open_indexed(source, vocab_size)
     return open_prepared(source, Encoder(source.config, tokenizer_folder, trust_remote_code, verify=True), vocab_size)
 
 
-def _validation_sources(config: DatasetConfig) -> list[Source]:
+def validation_sources(config: DatasetConfig) -> list[Source]:
     if not (config.validation_path or config.validation_split):
         return []
     path = config.validation_path or str(config.path)
-    own = replace(config, streaming=False, split="train", type="auto" if config.type == "mock" else config.type)
+    form = "auto" if config.type in ("mock", "energon") else config.type
+    own = replace(config, streaming=False, split="train", type=form)
     if path != config.path:
         own = replace(own, subset=None, revision=None)
     source = find_source(path, own)
+    if source.energon:
+        return [replace(source, config=replace(own, split=config.validation_split or "val"))]
     if source.files:
         config.refuse(f"on {path}, which is not a hub data set", "validation_split")
         return [source]
@@ -89,23 +117,31 @@ def _validation_sources(config: DatasetConfig) -> list[Source]:
 def _refuse_idle_keys(config: DatasetConfig, sources: list[Source]) -> None:
     if not any(file_format(file) == "text" for source in sources for file in source.files):
         config.refuse("without a .txt file", "sample_by")
+    if not any(source.energon for source in sources):
+        config.refuse("without an Energon set", "caption_prompt")
     if all(source.indexed for source in sources):
         config.refuse("on data that has no columns", "columns", "media_folder", *VISION_KEYS)
 
 
-def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
-    """The same samples are held out under every seed, so that runs can be compared."""
-    size = len(samples)
+def held_out_size(size: int, fraction: float) -> int:
     count = max(1, round(size * fraction))
     if count >= size:
         raise BridgeError(
             f"dataset.validation_fraction={fraction} leaves none of {size} samples to train on. Lower it."
         )
+    return count
 
-    # One from each of `count` even stretches: both parts keep the data's order, and need no table.
-    def held(index: int) -> int:
-        start, stop = index * size // count, (index + 1) * size // count
-        return start + shuffled(0, stop - start, f"held out {index}")
+
+def held_out_index(index: int, size: int, count: int) -> int:
+    """One from each of `count` even stretches: both parts keep the data's order, and need no table."""
+    start, stop = index * size // count, (index + 1) * size // count
+    return start + shuffled(0, stop - start, f"held out {index}")
+
+
+def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
+    """The same samples are held out under every seed, so that runs can be compared."""
+    size, count = len(samples), held_out_size(len(samples), fraction)
+    held = partial(held_out_index, size=size, count=count)
 
     def kept(index: int) -> Sample:
         stretch = bisect.bisect_right(range(count), index, key=lambda each: (each + 1) * size // count - each - 1)

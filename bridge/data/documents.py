@@ -1,5 +1,6 @@
 """Tokenised documents, laid end to end, and the samples that are cut from them."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,10 @@ class Documents:
                 )
 
 
+class LeftOut(Exception):
+    """Raised for a sample that turns out, once it is read, not to be trained on."""
+
+
 class Samples(Sequence[Sample]):
     """Samples that are made when asked for."""
 
@@ -68,6 +73,15 @@ class Samples(Sequence[Sample]):
     def __getitem__(self, index: Any) -> Any:
         chosen = range(self.size)[index]
         return [self.make(each) for each in chosen] if isinstance(chosen, range) else self.make(chosen)
+
+    def without_left_out(self) -> "Samples":
+        """Reads them all."""
+        kept = []
+        for index in range(self.size):
+            with contextlib.suppress(LeftOut):
+                self.make(index)
+                kept.append(index)
+        return Samples(len(kept), lambda index: self.make(kept[index]))
 
     def supervised(self) -> bool:
         return any((sample.targets != IGNORED).any() for sample in self)

@@ -43,7 +43,7 @@ class Media:
         return self.kind == "video" and self.fps is None
 
     @contextlib.contextmanager
-    def open(self, index: int) -> Iterator[BinaryIO]:
+    def open(self, index: int) -> Iterator[Any]:
         file = self.files[index]
         name = f"an embedded {self.kind}" if isinstance(file, bytes) else Path(self.folder, file)
         try:
@@ -68,6 +68,16 @@ class Media:
             turned = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
             height, width = image.size if turned else image.size[::-1]
             return Shape(height, width, len(self.files), self.fps or 0.0)
+
+    def suffix(self, index: int) -> str:
+        """By which other readers choose a decoder."""
+        with self.open(index) as file:
+            if self.is_video_file:
+                with _open_video(file) as video:
+                    return "mp4" if "mp4" in video.format.extensions else min(video.format.extensions, default="video")
+            from PIL import Image
+
+            return str(Image.open(file).format).lower()
 
     def frames(self, indices: Sequence[int]) -> Iterator[Any]:
         """Upright RGB images, one for each of these ascending indices."""
@@ -97,7 +107,8 @@ def _upright(frame: Any) -> Any:
 
 def _video_shape(file: BinaryIO) -> Shape:
     with _open_video(file) as video:
-        first, frames = [], 0
+        first: list[Any] = []
+        frames = 0
         for packet in video.demux(video=0):  # WebM's header has no count
             frames += packet.size > 0 and not packet.is_discard
             first = first or packet.decode()

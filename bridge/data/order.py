@@ -1,11 +1,13 @@
 """The order in which prepared samples are trained on."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from bridge.data.documents import LeftOut
 from bridge.data.sample import Sample
 from bridge.errors import BridgeError
 
@@ -43,7 +45,11 @@ class BlendedFeed:
         self.taken = np.zeros(len(sources), dtype=np.int64)
 
     def take(self, count: int) -> list[Sample]:
-        return [self._next() for _ in range(count)]
+        samples: list[Sample] = []
+        while len(samples) < count:
+            with contextlib.suppress(LeftOut):
+                samples.append(self._next())
+        return samples
 
     def _next(self) -> Sample:
         which = int(np.argmax(self.shares * (self.taken.sum() + 1) - self.taken))

@@ -1,10 +1,10 @@
-"""What a `dataset.path` stands for: local files, a .bin/.idx pair or a hub data set."""
+"""What a `dataset.path` stands for: local files, a .bin/.idx pair, an Energon set or a hub data set."""
 
 import glob
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from bridge.errors import BridgeError
 
 logger = logging.getLogger(__name__)
 
+ENERGON_FOLDER = ".nv-meta"
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_success", re.IGNORECASE)
 _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
@@ -31,11 +32,15 @@ class Part:
 class Source:
     path: str
     config: DatasetConfig
-    files: list[Path]  # none for a hub data set
+    files: list[Path]  # none for a hub data set; of an Energon set, its dataset.yaml
 
     @property
     def indexed(self) -> bool:
         return bool(self.files) and self.files[0].suffix == ".bin"
+
+    @property
+    def energon(self) -> bool:
+        return bool(self.files) and self.files[0].parent.name == ENERGON_FOLDER
 
     @property
     def names(self) -> list[str]:
@@ -72,6 +77,17 @@ class Source:
 
 
 def find_source(path: str, config: DatasetConfig) -> Source:
+    if (meta := Path(path, ENERGON_FOLDER).expanduser()).is_dir():
+        if config.type not in ("auto", "energon"):
+            raise BridgeError(f"{path} is an Energon set, but dataset.type is {config.type}. Remove that key.")
+        idle = ("subset", "revision", "streaming", "media_folder", "attend_across_documents")
+        config.refuse(f"on {path}, which is an Energon set", *idle)
+        return Source(path, replace(config, type="energon"), [meta / "dataset.yaml"])
+    if config.type == "energon":
+        raise BridgeError(
+            f"{path} is not a folder that holds {ENERGON_FOLDER}. Make an Energon set with `energon prepare` or "
+            "`bridge data prepare --format energon`. For a metadataset, name its sets in dataset.blend."
+        )
     source = Source(path, config, _find_files(path))
     if source.files:
         config.refuse(f"on {path}, which is not a hub data set", "subset", "split", "revision")

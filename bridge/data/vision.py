@@ -92,11 +92,9 @@ class Vision:
         if self.image_size and self._cell:
             options["do_resize"] = False
         elif kind == "image" and (self.min_pixels or self.max_pixels):
-            most = self.max_pixels or max(size["longest_edge"], self.min_pixels)
-            options["size"] = {
-                "shortest_edge": self.min_pixels or min(size["shortest_edge"], most),
-                "longest_edge": most,
-            }
+            most = self.max_pixels or max(size["longest_edge"], self.min_pixels or 0)
+            least = self.min_pixels or min(size["shortest_edge"], most)
+            options["size"] = {"shortest_edge": least, "longest_edge": most}
         elif self.max_pixels:  # `_plan` has shrunk the frames, and they must not grow again
             options["size"] = {"shortest_edge": 1, "longest_edge": size["longest_edge"]}
         if self.max_tiles:
@@ -139,22 +137,21 @@ class Vision:
         digest = hashlib.sha256()
         for index in range(len(media.files)):
             with media.open(index) as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:32]
 
     def pixels(self, media: Media, grid: tuple[int, int, int], origin: str) -> Any:
         import torch
 
+        processor, is_video = getattr(self.processor, f"{media.kind}_processor"), media.kind == "video"
         try:
-            if self.layout(media).grid != grid:
-                raise BadRecord(f"its {media.kind} has changed size since it was read. Start the run again.")
             frames = torch.from_numpy(np.stack(self._frames(media))).permute(0, 3, 1, 2).contiguous()
-        except BadRecord as error:
+            output = processor([frames if is_video else frames[0]], return_tensors="pt", **self._options(media.kind))
+        except (BadRecord, ValueError) as error:
             raise BridgeError(f"{origin}: {error}") from None
-        options = self._options(media.kind) | {"return_tensors": "pt"}
-        if media.kind == "video":
-            return self.processor.video_processor([frames], **options)["pixel_values_videos"]
-        return self.processor.image_processor([frames[0]], **options)["pixel_values"]
+        if _grid(media.kind, output) != grid:
+            raise BridgeError(f"{origin}: its {media.kind} has changed size since it was read. Start the run again.")
+        return output["pixel_values_videos" if is_video else "pixel_values"]
 
 
 @dataclass(frozen=True)
@@ -203,9 +200,13 @@ def _layout(vision: Vision, kind: str, shape: Shape, indices: tuple[int, ...]) -
     output = vision.processor(
         text=[vision.token(kind)], return_tensors="pt", return_text_replacement_offsets=True, **inputs, **options
     )
-    grid = output[f"{kind}_grid_thw"][0].tolist() if vision._cell else [len(output["pixel_values"]), 1, 1]
     text = output["text_replacement_offsets"][0][0]["replacement"]
-    return Layout(text, tuple(grid), float(output.get("second_per_grid_ts", [1.0])[0]))
+    return Layout(text, _grid(kind, output), float(output.get("second_per_grid_ts", [1.0])[0]))
+
+
+def _grid(kind: str, output: Any) -> tuple[int, int, int]:
+    grids = output.get(f"{kind}_grid_thw")
+    return (len(output["pixel_values"]), 1, 1) if grids is None else tuple(grids[0].tolist())
 
 
 def _metadata(shape: Shape, indices: list[int] | None = None) -> Any:

@@ -4,9 +4,12 @@ import json
 
 import pytest
 
+from bridge.cli.data import _marked
 from bridge.cli.main import parse
+from bridge.data.tokenizer import load_tokenizer
 from bridge.errors import BridgeError
 from tests.unit.data_fixtures import VOCAB_SIZE, bare_workspace, chat, plain, workspace  # noqa: F401
+from tests.unit.data_visual import image, visual_workspace  # noqa: F401
 
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -46,3 +49,18 @@ def test_prepare_writes_a_pair_once(space):
         run(space, "prepare", path, "--output", prefix)
     run(space, "prepare", space.write("three\n", "data.txt"), "--output", prefix, "--overwrite")
     assert plain(space.epoch(prefix)) == plain(space.epoch(path))
+
+
+def test_show_reads_an_energon_set(space, capsys):
+    folder = str(space.folder / "set")
+    path = space.write([chat("a", "b")] * 4)
+    run(space, "prepare", path, "--output", folder, "--format", "energon", "dataset.validation_fraction=0.25")
+    run(space, "show", folder, "--dataset-type", "energon")
+    output = capsys.readouterr().out
+    assert "⟦b<end>⟧" in output and "3 of 3 training samples, with 1 more for validation" in output
+
+
+def test_show_collapses_placeholders(seeing):
+    (sample,) = seeing.epoch(seeing.write([chat([image("a.png")], "b")]))
+    shown = _marked(sample, load_tokenizer(seeing.model)).plain
+    assert "<|vision_start|><|image_pad|>\N{MULTIPLICATION SIGN}15<|vision_end|>" in shown and "⟦b<|im_end|>⟧" in shown

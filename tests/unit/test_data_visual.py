@@ -15,6 +15,7 @@ import pytest
 import torch
 from PIL import Image
 from transformers import AutoProcessor
+from transformers.image_utils import load_image
 from transformers.video_utils import load_video
 
 from bridge.errors import BridgeError
@@ -28,7 +29,7 @@ QWENS = ["qwen3_vl", "qwen2_5_vl"]
 def assert_as_processor(space, sample, record, images=None, videos=None, **options):
     processor = AutoProcessor.from_pretrained(space.model)
     rendered = processor.apply_chat_template(record["messages"])
-    images = images and [str(space.folder / name) for name in images]
+    images = images and [load_image(str(space.folder / name)) for name in images]
     expected = processor(
         text=[rendered], images=images, videos=videos, add_special_tokens=False, return_tensors="pt", **options
     )
@@ -136,6 +137,17 @@ def test_a_video_whose_header_has_no_count(seeing):
     save_video(seeing.folder / "v.mkv", 12, 16, 32)
     (visual,) = seeing.epoch(seeing.write([chat("<video>", "a") | {"video": "v.mkv"}]))[0].visuals
     assert visual.grid == (3, 4, 8) and len(visual.pixels()) == 96
+
+
+def test_a_rotated_video_is_upright(seeing):
+    save_video(seeing.folder / "v.mp4", 4, 16, 32)
+    content = bytearray((seeing.folder / "v.mp4").read_bytes())
+    matrix = content.index(b"tkhd") + 44  # as a phone that is held upright writes it
+    content[matrix : matrix + 20] = np.array([0, 1 << 16, 0, -1 << 16, 0], ">i4").tobytes()
+    seeing.write(bytes(content), "turned.mp4")
+    record, video = chat([{"type": "video", "video": "turned.mp4"}], "a"), read_video(seeing, "v.mp4", range(4))
+    video["videos"] = [np.rot90(video["videos"][0], -1, (1, 2)).copy()]
+    assert_as_processor(seeing, seeing.epoch(seeing.write([record]))[0], record, **video)
 
 
 def test_limits(seeing):

@@ -1,0 +1,128 @@
+"""Energon WebDatasets.
+
+Energon's index finds any sample, so they come in the order of every other source and a position is a count. Its loader
+is not used: that order depends on the ranks and workers, and it imports whatever dataset.yaml names.
+"""
+
+import contextlib
+import logging
+import threading
+import weakref
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from bridge.data.cache import SAMPLED_BYTES, digest_of
+from bridge.data.documents import Documents, LeftOut, Samples, require_supervision
+from bridge.data.encoder import Encoder
+from bridge.data.energon_records import check_description, read_chat
+from bridge.data.media import BadRecord, needing
+from bridge.data.prepared import source_key, warn_of_omission
+from bridge.data.sample import IGNORED, Sample
+from bridge.data.sources import Source
+from bridge.errors import BridgeError
+
+logger = logging.getLogger(__name__)
+
+_PROOF_SAMPLES = 1000  # a split that starts with this many samples and nothing to learn is refused
+
+
+def _close(reader: Any) -> None:
+    """Energon's files print tracebacks if they are still open when Python ends."""
+    reader.close()
+    for entry in reader.cached_offset_reader.tar_index_reader_cache.values():
+        entry.tar_index_reader.close()
+
+
+class EnergonSplit:
+    def __init__(self, source: Source, encoder: Encoder, seq_length: int, vocab_size: int) -> None:
+        with needing("energon"):
+            from megatron.energon.epathlib import EPath
+            from megatron.energon.flavors.webdataset.empty_dataset_error import EmptyDatasetError
+            from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
+            from megatron.energon.flavors.webdataset.metadata import WebdatasetMeta
+        self.source, self.encoder, self.seq_length, self.vocab_size = source, encoder, seq_length, vocab_size
+        self.folder, self.config = source.files[0].parents[1], source.config
+        root, shards, self.excluded = EPath(self.folder.absolute()), [], set()
+        try:
+            self.description = yaml.safe_load(source.files[0].read_bytes())
+            check_description(self.description, self.config)
+            with contextlib.suppress(EmptyDatasetError, AssertionError):  # it has no such split
+                splits = self.description.get("split_config")
+                meta = WebdatasetMeta.from_config(root, split_part=self.config.split, split_config=splits)
+                shards, self.excluded = meta.shards, meta.sample_excludes
+        except BadRecord as error:
+            raise BridgeError(f"{source.files[0]}: {error}") from None
+        except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
+            raise BridgeError(f"{self.folder} is no whole Energon set ({error}). Run `energon prepare`.") from error
+        self.shards = [Path(self.folder, shard.name) for shard in shards]
+        if missing := [file for shard in self.shards for file in (shard, Path(f"{shard}.idx")) if not file.exists()]:
+            raise BridgeError(f"{missing[0]} is missing. Restore it, or run `energon prepare` again.")
+        self.reader = ShardInfosITarReader(root, shards)
+        weakref.finalize(self, _close, self.reader)
+        self.lock = threading.Lock()  # validation reads while the next step is fetched
+        self.warned: set[str] = set()
+
+    @property
+    def size(self) -> int | None:
+        """Without the samples that are left out, if that is known before reading them."""
+        shards = set(self.shards)
+        excluded = sum(not shards.isdisjoint(Path(self.folder, key).parents) for key in self.excluded)
+        return None if self.config.overlong == "drop" else len(self.reader) - excluded
+
+    def digest(self) -> str:
+        content = source_key(replace(self.source, files=self.shards), self.encoder, SAMPLED_BYTES // len(self.shards))
+        reading = (self.description.get("field_map"), sorted(self.excluded), self.config.caption_prompt)
+        return digest_of(content, reading, self.config.overlong != "error" and [self.seq_length, self.config.overlong])
+
+    def samples(self) -> Samples:
+        """Those that are left out raise LeftOut."""
+        if not len(self.reader):
+            raise BridgeError(f"{self.folder} has no sample in its {self.config.split} split. See its split.yaml.")
+        proof = range(min(len(self.reader), _PROOF_SAMPLES))
+        require_supervision(any(self._teaches(index) for index in proof), self.source.path, self.seq_length)
+        return Samples(len(self.reader), self._sample)
+
+    def _teaches(self, index: int) -> bool:
+        with contextlib.suppress(LeftOut):
+            return bool((self._sample(index).targets != IGNORED).any())
+        return False
+
+    def _sample(self, index: int) -> Sample:
+        with self.lock:
+            try:
+                parts = self.reader[index]
+            except Exception as error:  # tarfile and Energon share no base class
+                shard = self.shards[np.searchsorted(self.reader.shard_count_cumsum, index, side="right") - 1]
+                raise BridgeError(f"{shard} cannot be read ({error}). Restore it, or exclude it.") from error
+        if f"{parts['__shard__']}/{parts['__key__']}" in self.excluded:
+            raise LeftOut
+        origin = f"{self.folder / parts['__shard__']}:{parts['__key__']}"
+        try:
+            tokens = self.encoder.tokens(read_chat(parts, self.description, self.config))
+        except BadRecord as error:
+            raise BridgeError(f"{origin}: {error}") from None
+        assert tokens is not None
+        for what in set(tokens.omitted) - self.warned:
+            warn_of_omission(what, origin)
+        self.warned.update(tokens.omitted)
+        if len(tokens.ids) > self.seq_length:
+            self._overlong(f"{origin} has {len(tokens.ids)} tokens, more than model.seq_length={self.seq_length}.")
+        bounds = np.array([0, len(tokens.ids)])
+        document = Documents(tokens.ids, tokens.labels, bounds, lambda _: origin, visuals=lambda _: tokens.visuals)
+        return document.sample(0, self.seq_length, self.vocab_size)
+
+    def _overlong(self, summary: str) -> None:
+        action = self.config.overlong
+        if action == "error":
+            raise BridgeError(
+                f"{summary} Raise that, lower dataset.max_pixels, or set dataset.overlong=truncate or drop."
+            )
+        if action not in self.warned:
+            self.warned.add(action)
+            logger.warning("%s Such samples are %s.", summary, "dropped" if action == "drop" else "truncated")
+        if action == "drop":
+            raise LeftOut
