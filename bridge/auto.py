@@ -1,5 +1,6 @@
 """One entry point from a Hugging Face model to Megatron-Core and back, under Megatron-Bridge's names."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,13 +10,13 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from bridge.models import conversion
+from bridge.models.built import Built
 from bridge.models.config import ModelConfig
 from bridge.models.families import FAMILIES, find_family
 from bridge.models.hf_config import HfConfig
 from bridge.models.pretrained import Pretrained
 from bridge.runtime import world
 from bridge.runtime.megatron import import_quietly
-from bridge.weights.live import unwrapped
 
 if TYPE_CHECKING:
     from bridge.models.provider import Provider
@@ -75,30 +76,37 @@ class AutoBridge:
 
     def load_hf_weights(self, model: Chunks, hf_path: str | Path | None = None) -> Chunks:
         """Overwrite a built model's weights. If it has an optimizer, call its `reload_model_params` next."""
-        from bridge.models.provider import load_weights
-
-        chunks, built = _unpack(model)
-        source = built.with_weights_of(hf_path) if hf_path else self._source
-        load_weights(chunks, built, world.first_rank_first(source.weights))
+        built = Built(model)
+        source = built.source.with_weights_of(path) if (path := hf_path or self._source.path) else self._source
+        built.load(world.first_rank_first(source.weights))
         return model
 
     def export_hf_weights(
         self, model: Chunks, cpu: bool = False, show_progress: bool = False
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Each whole Hugging Face tensor, on every rank, holding one bucket at a time. Read it to its end."""
-        view, tensors = conversion.live_hf_weights(*_unpack(model))
+        view, tensors = Built(model).hf_weights()
         for name, tensor in tqdm(tensors, "Exporting", len(view), disable=not show_progress or dist.get_rank() > 0):
             yield name, tensor.cpu() if cpu else tensor
 
-    def save_hf_pretrained(self, model: Chunks, path: str | Path, overwrite: bool = False) -> None:
-        chunks, source = _unpack(model)
-        assets = source.assets(chunks[0].config.params_dtype)
-        conversion.export_live(chunks, source, assets, Path(path).expanduser(), overwrite)
+    def save_hf_pretrained(
+        self, model: Chunks, path: str | Path, show_progress: bool = False, *, overwrite: bool = False
+    ) -> None:
+        """An adapter is merged in."""
+        Built(model).save_hf(Path(path).expanduser(), overwrite, label="Exporting" if show_progress else None)
 
-    def save_megatron_model(self, model: Chunks, path: str | Path, overwrite: bool = False) -> None:
-        chunks, source = _unpack(model)
-        assets = source.assets(chunks[0].config.params_dtype)
-        conversion.save_live(chunks, source, assets, Path(path).expanduser(), overwrite)
+    def save_hf_adapter(self, model: Chunks, path: str | Path, *, overwrite: bool = False) -> None:
+        """The adapter alone, for `peft`."""
+        Built(model).save_adapter(Path(path).expanduser(), overwrite)
+
+    def save_megatron_model(
+        self, model: Chunks, path: str | Path, hf_tokenizer_path: str | Path | None = None, *, overwrite: bool = False
+    ) -> None:
+        built = Built(model)
+        source = built.source
+        if hf_tokenizer_path:
+            source = dataclasses.replace(source, folder=Pretrained.open(hf_tokenizer_path).folder)
+        built.save_megatron(Path(path).expanduser(), overwrite, source.assets(built.dtype))
 
     @classmethod
     def import_ckpt(
@@ -115,8 +123,3 @@ class AutoBridge:
     def export_ckpt(self, megatron_path: str | Path, hf_path: str | Path, overwrite: bool = False) -> None:
         """As `bridge export` with this model's config and tokenizer, in this process alone."""
         conversion.export_checkpoint(megatron_path, hf_path, self._source, self._dtype, overwrite)
-
-
-def _unpack(model: Chunks) -> tuple[list[Any], Pretrained]:
-    chunks: list[Any] = [model] if isinstance(model, torch.nn.Module) else list(model)
-    return chunks, unwrapped(chunks[0]).pretrained

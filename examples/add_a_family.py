@@ -9,7 +9,7 @@ import dataclasses
 import sys
 
 from bridge import Decoder, Family, register_family
-from bridge.models.decoder import decoder_table
+from bridge.models.tables import decoder_table
 from bridge.preflight.verify import recipe, verify
 from bridge.weights.table import Part
 

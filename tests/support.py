@@ -13,17 +13,22 @@ import torch
 from safetensors.torch import load_file
 
 from bridge.cli.main import main
+from bridge.models.families import FAMILIES
 from bridge.training.overrides import apply_override
 from tests.tiny_models import VOCABULARY
 
 SHARED = Path(__file__).parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published files in ../shared")
+MODEL_TYPES = sorted({family.model_type for family in FAMILIES.values()})
+_WORDS = np.setdiff1d(np.arange(VOCABULARY), [120, 121])  # not the placeholders of images and videos
 _AXES = {
     "tp": "model.tensor_model_parallel_size",
     "sp": "model.sequence_parallel",
     "cp": "model.context_parallel_size",
     "pp": "model.pipeline_model_parallel_size",
     "vpp": "model.virtual_pipeline_model_parallel_size",
+    "ep": "model.expert_model_parallel_size",
+    "etp": "model.expert_tensor_parallel_size",
     "mbs": "train.micro_batch_size",
     "pack": "dataset.enable_in_batch_packing",
     "recompute": "model.recompute_granularity",
@@ -81,7 +86,7 @@ def token_rows(count, seed=0, longest=40):
     random = np.random.default_rng(seed)
     rows = []
     for _ in range(count):
-        ids = random.integers(VOCABULARY, size=random.integers(4, longest + 1))
+        ids = random.choice(_WORDS, size=random.integers(4, longest + 1))
         labels = np.where(np.arange(len(ids)) >= random.integers(1, len(ids)), ids, -100)
         rows.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
     return rows

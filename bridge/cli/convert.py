@@ -13,7 +13,8 @@ def add_commands(commands: Any) -> None:
     exporter = commands.add_parser("export", help="convert a Megatron checkpoint to a Hugging Face model")
     exporter.add_argument("--megatron-path", required=True, help="a run's folder, or one iteration of it")
     exporter.add_argument("--hf-path", required=True, help="the folder to write")
-    exporter.add_argument("--hf-model", help="the model's config and tokenizer, if Bridge did not write the checkpoint")
+    exporter.add_argument("--hf-model", help="the config for another trainer's checkpoint, or a LoRA run's base")
+    exporter.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter for peft, not merged")
     exporter.set_defaults(run=_export)
 
     for parser in (importer, exporter):
@@ -29,9 +30,10 @@ def _import(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from bridge.models.conversion import export_checkpoint
+    from bridge.models.conversion import export_adapter, export_checkpoint
     from bridge.models.pretrained import Pretrained
 
     model = Pretrained.open(args.hf_model) if args.hf_model else None
-    export_checkpoint(args.megatron_path, args.hf_path, model, args.torch_dtype, args.overwrite)
+    export = export_adapter if args.adapter else export_checkpoint
+    export(args.megatron_path, args.hf_path, model, args.torch_dtype, args.overwrite)
     print(f"Wrote {args.hf_path}.")

@@ -1,8 +1,11 @@
 """The `bridge` command."""
 
 import argparse
+import importlib
+import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -48,12 +51,18 @@ def train_script(recipe: Callable[[], Any]) -> None:
     main(["train", args.recipe, *words])
 
 
+def _has_joined() -> bool:
+    return "torch.distributed" in sys.modules and sys.modules["torch.distributed"].is_initialized()
+
+
 def _fail(message: str) -> NoReturn:
     def show() -> None:
         print(message, file=sys.stderr, flush=True)
 
-    if launch := sys.modules.get("bridge.runtime.launch"):  # otherwise no rank has joined another
-        launch.report_once(show)
+    if _has_joined():
+        importlib.import_module("bridge.runtime.launch").report_once(show)
     else:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(10)  # if all ranks have this error, torchrun ends this one once the first has shown it
         show()
     sys.exit(1)

@@ -9,7 +9,7 @@ from bridge.cli.options import add_config_options, add_nproc_option, config_from
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("train", help="pretrain or fine-tune a model")
-    parser.add_argument("recipe", help="pretrain, finetune, a name from `bridge recipes`, or my.module:function")
+    parser.add_argument("recipe", help="pretrain, finetune, lora, a name from `bridge recipes`, or my.module:function")
     add_config_options(parser)
     add_nproc_option(parser)
     parser.add_argument("--dry-run", action="store_true", help="check and print the settings, with no download")
@@ -54,6 +54,10 @@ def _list_recipes(args: argparse.Namespace) -> None:
     for name, recipe in RECIPES.items():
         model = recipe().model
         sizes = {"TP": model.tensor_model_parallel_size, "PP": model.pipeline_model_parallel_size}
-        sizes |= {"VPP": model.chunks_per_rank, "CP": model.context_parallel_size}
+        sizes |= {
+            "VPP": model.chunks_per_rank,
+            "CP": model.context_parallel_size,
+            "EP": model.expert_model_parallel_size,
+        }
         layout = " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1)
-        print(f"{name:<34}{model.hf_path or recipe.__doc__:<40}{layout}".rstrip())
+        print(f"{name:<38}{model.hf_path or recipe.__doc__:<48}{layout}".rstrip())

@@ -1,6 +1,7 @@
 """Megatron-Core's `core_attention` for packed rows, under context parallelism of any size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,21 +13,23 @@ from bridge.layers.rotary import Rotary, rotate
 from bridge.layers.row import Row
 
 
+@dataclass(frozen=True)
+class AttentionKind:
+    """What one layer does between its projections."""
+
+    rotary: Rotary | None
+    window: int | None = None  # the keys that a query sees, its own included
+    block: int | None = None  # or else, attention stays within fixed blocks of each document
+    unit_norm_eps: float | None = None  # of an RMS norm without weights, on queries and keys
+    temperature: Callable[[torch.Tensor], torch.Tensor] | None = None  # from positions to factors on the queries
+
+
 class CoreAttention(torch.nn.Module):
     """Also applies RoPE, whose tables are then made once for a row, not twice in every layer."""
 
-    def __init__(
-        self,
-        config: Any,
-        layer_number: int,
-        pg_collection: Any,
-        *,
-        rotary: Rotary,
-        windows: Sequence[int | None],
-        **_: Any,
-    ) -> None:
+    def __init__(self, config: Any, layer_number: int, pg_collection: Any, *, kind: AttentionKind, **_: Any) -> None:
         super().__init__()
-        self.rotary, self.window = rotary, windows[layer_number - 1]
+        self.kind = kind
         self.scale = config.softmax_scale or config.kv_channels**-0.5
         self.cp_group = pg_collection.cp
 
@@ -50,8 +53,15 @@ class CoreAttention(torch.nn.Module):
         return output.reshape(batch, length, -1).transpose(0, 1).contiguous()
 
     def _attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, row: Row) -> torch.Tensor:
-        query, key = rotate(query, key, *row.rotation(self.rotary))
-        if row.cp_size > 1:
-            everyones = gather_from_sequence_parallel_region(torch.stack([key, value], dim=1), group=self.cp_group)
-            key, value = everyones.index_select(0, row.key_index).unbind(1)
-        return attend(query, key, value, row.segments, self.scale, self.window)
+        kind = self.kind
+        if kind.rotary:
+            query, key = rotate(query, key, *row.rotation(kind.rotary), kind.rotary.adjacent)
+        if kind.unit_norm_eps is not None:
+            query, key = (torch.rms_norm(heads, heads.shape[-1:], eps=kind.unit_norm_eps) for heads in (query, key))
+        if kind.temperature:
+            query = (query * kind.temperature(row.positions)[:, None, None]).to(query.dtype)
+        segments, index = row.attention_plan(kind.block)
+        if index is not None:
+            everyones = gather_from_sequence_parallel_region(torch.cat([key, value], dim=-1), group=self.cp_group)
+            key, value = everyones.index_select(0, index).split([key.shape[-1], value.shape[-1]], dim=-1)
+        return attend(query, key, value, segments, self.scale, kind.window)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from bridge.errors import BridgeError
+from bridge.layers.self_check import check_on_gpu
 from bridge.runtime.device import upload
 
 aten = torch.ops.aten
@@ -65,24 +65,12 @@ def _attend(
 
 @functools.cache
 def _check_gpu_kernel(dtype: torch.dtype, channels: int, causal: bool, windowed: bool) -> None:
-    """A kernel with a wrong or missing backward would train without complaint, so compare it with the CPU's once."""
     segments, window = Segments([150, 1, 70], [150, 9, 200], causal), 40 if windowed else None
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(221, 4, channels), (359, 2, channels), (359, 2, channels), (221, 4, channels)]
-    results = []
-    with torch.inference_mode(False), torch.enable_grad():
-        *inputs, gradient = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
-        for place in (("cpu", torch.float32), ("cuda", dtype)):
-            query, key, value = leaves = [tensor.to(*place, copy=True).requires_grad_() for tensor in inputs]
-            output = _attend(query, key, value, segments, channels**-0.5, window)
-            results.append([output.detach(), *torch.autograd.grad(output, leaves, gradient.to(output))])
-    for name, expected, found in zip(("output", "dq", "dk", "dv"), *results, strict=True):
-        error = float((found.to(expected) - expected).norm() / expected.norm())
-        if not error < (1e-4 if dtype == torch.float32 else 2e-2):
-            raise BridgeError(
-                f"The attention kernel of torch {torch.__version__} is wrong on this GPU: its {name} is off by "
-                f"{error:.1e}. Install another version of torch."
-            )
+
+    def kernel(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return _attend(query, key, value, segments, channels**-0.5, window)
+
+    check_on_gpu("attention", kernel, [(221, 4, channels), (359, 2, channels), (359, 2, channels)], dtype)
 
 
 class _Block(NamedTuple):

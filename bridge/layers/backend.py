@@ -6,8 +6,10 @@ import torch
 from megatron.core.models.backends import LocalSpecProvider
 
 from bridge.layers.attention import CoreAttention
-from bridge.layers.fusion import fused
+from bridge.layers.experts import GroupedExperts
+from bridge.layers.fusion import swiglu
 from bridge.layers.linear import ColumnLinear, RowLinear
+from bridge.layers.router import Router
 from bridge.runtime.device import current_device
 
 
@@ -18,18 +20,12 @@ class RMSNorm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
-@fused
-def _swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    return torch.nn.functional.silu(gate) * up
-
-
 class SwiGLU(torch.nn.Module):
     def __init__(self, *, config: Any) -> None:
         super().__init__()
 
     def forward(self, gate_and_up: torch.Tensor) -> torch.Tensor:
-        return _swiglu(gate_and_up)
+        return swiglu(gate_and_up)
 
 
 class TorchBackend(LocalSpecProvider):
@@ -44,6 +40,12 @@ class TorchBackend(LocalSpecProvider):
 
     def core_attention(self) -> type:
         return CoreAttention
+
+    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool = True) -> type:
+        return GroupedExperts
+
+    def moe_router(self) -> type:
+        return Router
 
     def activation_func(self) -> type:
         return SwiGLU

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
 
+from bridge.runtime.device import current_device
+
 
 def add_weight_gradient(total: torch.Tensor, output_gradient: torch.Tensor, inputs: torch.Tensor) -> None:
     if total.dtype == inputs.dtype:
@@ -36,41 +38,63 @@ def _gather_rows(rows: torch.Tensor, group: Any) -> tuple[torch.Tensor, Any]:
 
 
 class _Linear(torch.autograd.Function):
-    """Each of the backward pass's two transfers hides behind one of its two products."""
+    """Each of the backward pass's two transfers hides behind one of its two products.
+
+    A low-rank term, `reduced @ expansion.T`, is added within the product.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, group: Any, gathers: bool
+        ctx: Any,
+        inputs: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        group: Any = None,
+        gathers: bool = False,
+        reduced: torch.Tensor | None = None,
+        expansion: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        ctx.save_for_backward(inputs)
-        ctx.weight, ctx.group, ctx.gathers = weight, group, gathers
+        ctx.save_for_backward(inputs if weight.requires_grad else None, reduced, expansion)
+        ctx.weight, ctx.group, ctx.gathers, ctx.shape = weight, group, gathers, inputs.shape
         if gathers:
             inputs, transfer = _gather_rows(inputs, group)
             transfer.wait()
-        return torch.nn.functional.linear(inputs, weight, bias)
+        output = torch.nn.functional.linear(inputs, weight.flatten(1), bias)
+        if reduced is not None and expansion is not None:
+            output.flatten(0, -2).addmm_(reduced.flatten(0, -2), expansion.T)
+        return output
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (inputs,), weight, group = ctx.saved_tensors, ctx.weight, ctx.group
-        _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
-        local_shape, transfer = inputs.shape, None
+        (inputs, reduced, expansion), weight, group = ctx.saved_tensors, ctx.weight, ctx.group
+        wants_input, trains_weight, trains_bias, *_ = ctx.needs_input_grad
+        results: list[Any] = [None] * 7
+        transfer, rows = None, gradient.flatten(0, -2)
         if ctx.gathers and trains_weight:
             inputs, transfer = _gather_rows(inputs, group)
-        input_gradient = gradient @ weight
+        if wants_input:
+            results[0] = (rows @ weight.flatten(1)).unflatten(0, gradient.shape[:-1])
         if transfer:
             transfer.wait()
-        if ctx.gathers:
-            whole, input_gradient = input_gradient, input_gradient.new_empty(local_shape)
-            transfer = dist.reduce_scatter_tensor(input_gradient, whole, group=group, async_op=True)
-        elif group is not None:
-            transfer = dist.all_reduce(input_gradient, group=group, async_op=True)
-        gradient, weight_gradient = gradient.flatten(0, -2), None
+        if wants_input and ctx.gathers:
+            whole, results[0] = results[0], gradient.new_empty(ctx.shape)
+            transfer = dist.reduce_scatter_tensor(results[0], whole, group=group, async_op=True)
+        elif wants_input and group is not None:
+            transfer = dist.all_reduce(results[0], group=group, async_op=True)
         if trains_weight:
-            add_weight_gradient(total := gradient_total(weight), gradient, inputs.flatten(0, -2))
-            weight_gradient = reported(weight, total)
+            add_weight_gradient((total := gradient_total(weight)).flatten(1), rows, inputs.flatten(0, -2))
+            results[1] = reported(weight, total)
+        if trains_bias:
+            results[2] = rows.sum(0)
+        if reduced is not None:
+            results[5:] = (rows @ expansion).view_as(reduced), rows.T @ reduced.flatten(0, -2)
         if transfer:
             transfer.wait()
-        return input_gradient, weight_gradient, gradient.sum(0) if trains_bias else None, None, None
+        return tuple(results[: len(ctx.needs_input_grad)])
+
+
+def _low_rank(linear: Any, inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return linear.adapter(inputs) if hasattr(linear, "adapter") else ()
 
 
 class _Accumulating:
@@ -78,7 +102,7 @@ class _Accumulating:
         self, input: torch.Tensor, weight: torch.Tensor, *, allreduce_dgrad: bool, sequence_parallel: bool, **rest: Any
     ) -> torch.Tensor:
         group = rest["tp_group"] if allreduce_dgrad or sequence_parallel else None
-        return _Linear.apply(input, weight, rest["bias"], group, sequence_parallel)
+        return _Linear.apply(input, weight, rest["bias"], group, sequence_parallel, *_low_rank(self, input))
 
 
 class ColumnLinear(_Accumulating, tensor_parallel.ColumnParallelLinear):
@@ -87,3 +111,22 @@ class ColumnLinear(_Accumulating, tensor_parallel.ColumnParallelLinear):
 
 class RowLinear(_Accumulating, tensor_parallel.RowParallelLinear):
     pass
+
+
+def replicated_parameter(config: Any, *shape: int) -> torch.nn.Parameter:
+    """For a layer that is whole on each TP rank and sees other tokens on each, so that its gradients are summed."""
+    parameter = torch.nn.Parameter(torch.empty(shape, device=current_device(), dtype=config.params_dtype))
+    parameter.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
+    return parameter
+
+
+class ReplicatedLinear(torch.nn.Module):
+    """Its weight may have further axes, as a patch embedding's does."""
+
+    def __init__(self, config: Any, rows: int, *columns: int, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = replicated_parameter(config, rows, *columns)
+        self.bias = replicated_parameter(config, rows) if bias else None
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return _Linear.apply(inputs, self.weight, self.bias, None, False, *_low_rank(self, inputs))

@@ -21,12 +21,21 @@ def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 class Row:
     """Under CP each document is cut into 2 x CP chunks, and rank r holds the r-th from each end: equal causal work."""
 
-    def __init__(self, lengths: Sequence[int], cp_rank: int, cp_size: int) -> None:
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        cp_rank: int,
+        cp_size: int,
+        is_real: np.ndarray | None = None,  # for this rank's tokens: not padding
+        rotary_positions: torch.Tensor | None = None,  # for them too, if those are not their places in their documents
+    ) -> None:
         self.lengths, self.cp_rank, self.cp_size = np.asarray(lengths), cp_rank, cp_size
+        self._is_real, self._rotary_positions = is_real, rotary_positions
         if cp_size > 1 and (self.lengths % (2 * cp_size)).any():
             raise BridgeError(f"Under CP={cp_size}, pad each sequence to a multiple of {2 * cp_size} tokens.")
         self.starts = self.lengths.cumsum() - self.lengths
         self._rotations: dict[Rotary, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._plans: dict[int | None, tuple[Segments, torch.Tensor | None]] = {}
 
     def _chunks(self, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each chunk of a rank: where its document starts in the row, its own place in that, and its length."""
@@ -45,21 +54,34 @@ class Row:
         return upload(torch.from_numpy(_ranges(*self._chunks(self.cp_rank)[1:])))
 
     @functools.cached_property
-    def segments(self) -> Segments:
-        """Each chunk attends to its document, up to its own end."""
-        _, offset, size = self._chunks(self.cp_rank)
-        return Segments(size.tolist(), (offset + size).tolist())
+    def documents(self) -> torch.Tensor:
+        """The document of each of this rank's tokens. Padding is one more, after the last."""
+        numbers = np.arange(len(self.lengths)).repeat(self.lengths // self.cp_size)
+        return upload(torch.from_numpy(np.where(self._is_real is None or self._is_real, numbers, len(self.lengths))))
 
-    @functools.cached_property
-    def key_index(self) -> torch.Tensor:
-        """Picks the keys of `segments` from those of all ranks, gathered in rank order."""
-        document, offset, size = self._chunks(self.cp_rank)
-        gathered = np.concatenate([self.held_by(rank) for rank in range(self.cp_size)])
-        return upload(torch.from_numpy(gathered.argsort()[_ranges(document, offset + size)]))
+    def attention_plan(self, block: int | None = None) -> tuple[Segments, torch.Tensor | None]:
+        """Each run of queries attends from the start of its document, or of its block of that, up to its own end.
+
+        Under CP, the index picks those keys from all ranks' keys, gathered in rank order.
+        """
+        if block not in self._plans:
+            step, runs = block or int(self.lengths.max()), []
+            for document, offset, size in zip(*(part.tolist() for part in self._chunks(self.cp_rank)), strict=True):
+                for first in range(offset - offset % step, offset + size, step):
+                    stop = min(first + step, offset + size)
+                    runs.append((stop - max(first, offset), stop - first, document + first))
+            queries, keys, starts = np.array(runs).T
+            index = None
+            if self.cp_size > 1:
+                gathered = np.concatenate([self.held_by(rank) for rank in range(self.cp_size)])
+                index = upload(torch.from_numpy(gathered.argsort()[_ranges(starts, keys)]))
+            self._plans[block] = Segments(queries.tolist(), keys.tolist()), index
+        return self._plans[block]
 
     def rotation(self, rotary: Rotary) -> tuple[torch.Tensor, torch.Tensor]:
         if rotary not in self._rotations:
-            self._rotations[rotary] = rotary.cos_sin(self.positions)
+            given = self._rotary_positions
+            self._rotations[rotary] = rotary.cos_sin(self.positions if given is None else upload(given))
         return self._rotations[rotary]
 
     def packed_seq_params(self) -> PackedSeqParams:

@@ -20,6 +20,16 @@ class ModelConfig:
     virtual_pipeline_model_parallel_size: int | None = None
     num_layers_in_first_pipeline_stage: int | None = None
     num_layers_in_last_pipeline_stage: int | None = None
+    expert_model_parallel_size: int = 1
+    expert_tensor_parallel_size: int | None = None  # the same as TP by default
+
+    # Both are 1e-3 by default from random weights. A fine-tune does what `transformers` would, so by default neither.
+    moe_aux_loss_coeff: float | None = None
+    moe_router_bias_update_rate: float | None = None
+
+    freeze_language_model: bool = False
+    freeze_vision_model: bool = False
+    freeze_vision_projection: bool = False
 
     recompute_granularity: str | None = None  # full or selective
     recompute_method: str | None = None  # under full: uniform (the default) or block
@@ -30,6 +40,10 @@ class ModelConfig:
     @property
     def ranks_per_replica(self) -> int:
         return self.tensor_model_parallel_size * self.context_parallel_size * self.pipeline_model_parallel_size
+
+    @property
+    def expert_tensor_size(self) -> int:
+        return self.expert_tensor_parallel_size or self.tensor_model_parallel_size
 
     @property
     def uses_sequence_parallel(self) -> bool:

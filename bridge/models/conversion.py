@@ -1,22 +1,18 @@
-"""Checkpoints to and from Hugging Face files: offline, a window at a time, or from the shards of a live model."""
+"""Checkpoints to and from Hugging Face files, offline and a window at a time."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from bridge.errors import BridgeError, require_choice
-from bridge.models.hub import ASSET_PATTERNS
 from bridge.models.pretrained import Pretrained
-from bridge.runtime import world
+from bridge.weights import peft_files
 from bridge.weights.checkpoint import point_trackers_at, read_manifest, write_description
-from bridge.weights.hf_files import WEIGHT_FILES, SafetensorsWriter, write_hf_files
+from bridge.weights.hf_files import write_hf_files
 from bridge.weights.lazy import Store
-from bridge.weights.live import Gatherer, host_copies, model_shards, settle, write_shards
 from bridge.weights.megatron_files import (
     STATE_TRACKER,
     TEXT_TRACKER,
@@ -29,8 +25,20 @@ from bridge.weights.megatron_files import (
 from bridge.weights.output import refuse_existing, staged, write_files
 from bridge.weights.table import CARRIED_PREFIX, Table
 
-HF_OUTPUT = (*(pattern.split("/")[0] for pattern in ASSET_PATTERNS), *WEIGHT_FILES.values())
-MEGATRON_OUTPUT = (TEXT_TRACKER, STATE_TRACKER, iteration_name(0))
+# Beside what a new model brings itself, the files of an old one that would be read as part of it.
+HF_OUTPUT = (
+    "config.json",
+    *(
+        f"{stem}{part}"
+        for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin"))
+        for part in (f".{suffix}", f".{suffix}.index.json", f"-{'[0-9]' * 5}-of-{'[0-9]' * 5}.{suffix}")
+    ),
+    *("generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+    *(peft_files.CONFIG, peft_files.WEIGHTS),
+)
+ADAPTER_OUTPUT = (peft_files.CONFIG,)
+MEGATRON_OUTPUT = (TEXT_TRACKER, STATE_TRACKER)
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -42,8 +50,12 @@ def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     return _DTYPES[name]
 
 
-def _cast(store: Store, dtype: torch.dtype | None) -> Store:
-    return {name: dataclasses.replace(tensor, dtype=dtype or tensor.dtype) for name, tensor in store.items()}
+def _cast(store: Store, dtype: torch.dtype | None, table: Table) -> Store:
+    pinned = {name for rule in table.rules if rule.dtype for name in (rule.key, rule.parts[0].name)}
+    return {
+        name: tensor if name in pinned or not dtype else dataclasses.replace(tensor, dtype=dtype)
+        for name, tensor in store.items()
+    }
 
 
 def refuse_run_folder(folder: Path) -> None:
@@ -65,11 +77,12 @@ def import_checkpoint(
     widened = {name: str(hf[name].dtype) for name, t in table.to_hf(store).items() if t.dtype != hf[name].dtype}
     with staged(output, overwrite, MEGATRON_OUTPUT) as folder:
         (iteration := folder / iteration_name(0)).mkdir()
-        records = write_store(iteration, _cast(store, dtype), "Importing")
-        _finish_import(iteration, records, table, model.assets(dtype), {} if dtype else {"hf_dtypes": widened})
+        records = write_store(iteration, _cast(store, dtype, table), "Importing")
+        manifest = {"hf_spelling": model.spelling, "hf_dtypes": {} if dtype else widened}
+        finish_import(iteration, records, table, model.assets(dtype), manifest)
 
 
-def _finish_import(
+def finish_import(
     iteration: Path, records: list[Record], table: Table, assets: Mapping[str, bytes], manifest: Mapping[str, Any]
 ) -> None:
     write_metadata(iteration, records, table.megatron_shapes, table, 0)
@@ -77,79 +90,63 @@ def _finish_import(
     point_trackers_at(iteration)
 
 
+def _iteration_at(path: str | Path) -> Path:
+    if not (iteration := find_iteration(Path(path).expanduser())):
+        raise BridgeError(f"{path} holds no checkpoint. Name a run's folder, or one of its iter_* folders.")
+    return iteration
+
+
 def export_checkpoint(
     megatron_path: str | Path,
     hf_path: str | Path,
-    model: Pretrained | None = None,
+    given: Pretrained | None = None,
     dtype: str | torch.dtype | None = None,
     overwrite: bool = False,
 ) -> None:
-    """`model` supplies the config and tokenizer, in place of the checkpoint's own."""
-    output, dtype = Path(hf_path).expanduser(), parse_dtype(dtype)
-    if not (iteration := find_iteration(Path(megatron_path).expanduser())):
-        raise BridgeError(f"{megatron_path} holds no checkpoint. Name a run's folder, or one of its iter_* folders.")
+    """`given` supplies the config and tokenizer, or for a LoRA checkpoint the base that its adapter is merged into."""
+    output, dtype, iteration = Path(hf_path).expanduser(), parse_dtype(dtype), _iteration_at(megatron_path)
     refuse_existing(output, overwrite)
-    model = (model or Pretrained.open(iteration)).with_weights_of(iteration)
+    manifest = read_manifest(iteration)
+    if given and "adapter" not in manifest:
+        model = given.with_weights_of(iteration)
+    else:
+        model = dataclasses.replace(Pretrained.open(iteration), base=given.path if given else None)
     store = model.weights()
     carried = {key.removeprefix(CARRIED_PREFIX): store[key].shape for key in store if key.startswith(CARRIED_PREFIX)}
-    hf = model.table.carrying(carried).to_hf(store)
-    for name, original in read_manifest(iteration).get("hf_dtypes", {}).items():
+    table = model.table.carrying(carried)
+    hf = table.to_hf(store)
+    for name, original in manifest.get("hf_dtypes", {}).items():
         hf[name].dtype = parse_dtype(original) or hf[name].dtype
-    hf = _cast(hf, dtype)
-    own_config = model.folder is not None and model.folder.parent == iteration
+    hf = _cast(hf, dtype, table)
+    if given or "adapter" in manifest:  # the config may then speak of other weights
+        dtype = max(hf.values(), key=lambda tensor: tensor.nbytes).dtype
     with staged(output, overwrite, HF_OUTPUT) as folder:
         write_hf_files(folder, hf, "Exporting")
-        write_files(folder, model.assets(dtype if own_config else max(hf.values(), key=lambda t: t.nbytes).dtype))
+        write_files(folder, model.assets(dtype))
 
 
-def live_hf_weights(chunks: Sequence[Any], model: Pretrained) -> tuple[Store, Iterator[tuple[str, torch.Tensor]]]:
-    """What a live model's Hugging Face tensors are, and a stream of them. Every rank must read it to its end."""
-    settle(chunks)
-    gatherer = Gatherer(model_shards(chunks, model.table), model.table.megatron_shapes)
-    view = model.table.to_hf(gatherer.store)
-    return view, gatherer.stream(view)
-
-
-def export_live(
-    chunks: Sequence[Any], model: Pretrained, assets: Mapping[str, bytes], output: Path, overwrite: bool
+def export_adapter(
+    megatron_path: str | Path,
+    hf_path: str | Path,
+    given: Pretrained | None = None,
+    dtype: str | torch.dtype | None = None,
+    overwrite: bool = False,
 ) -> None:
-    world.from_first_rank(lambda: refuse_existing(output, overwrite))
-    view, tensors = live_hf_weights(chunks, model)
-
-    def write() -> None:
-        try:
-            with staged(output, overwrite, HF_OUTPUT) as folder:
-                writer = SafetensorsWriter(folder, view)
-                for name, tensor in tensors:
-                    writer.write(name, 0, tensor)
-                write_files(folder, assets)
-        finally:  # the others are waiting in the collectives
-            _drain(tensors)
-
-    if dist.get_rank() > 0:
-        _drain(tensors)
-    world.from_first_rank(write)
+    """Needs no base. If one is given, it is checked, and named in the adapter's config."""
+    output, dtype, iteration = Path(hf_path).expanduser(), parse_dtype(dtype), _iteration_at(megatron_path)
+    if not (saved := read_manifest(iteration).get("adapter")):
+        raise BridgeError(f"{iteration} is not of a LoRA run, so it has no adapter. Leave out --adapter.")
+    model = Pretrained.open(iteration)
+    if given and given.path:
+        model.base_weights(saved, given.path)
+    adapter, factors = model.read_adapter(iteration)
+    tensors = peft_files.in_pairs(adapter, factors).values()
+    with staged(output, overwrite, ADAPTER_OUTPUT) as folder:
+        dtype, base = dtype or next(iter(tensors)).dtype, given.reference() if given else saved["base"]
+        peft_files.write_adapter(folder, adapter, (tensor.load() for tensor in tensors), dtype, base)
+        write_files(folder, adapter_assets(model.assets()))
 
 
-def save_live(
-    chunks: Sequence[Any], model: Pretrained, assets: Mapping[str, bytes], output: Path, overwrite: bool
-) -> None:
-    """As `import_checkpoint` would write the same weights."""
-    settle(chunks)
-    with contextlib.ExitStack() as stage:
-
-        def begin() -> Path:
-            refuse_run_folder(output)
-            return stage.enter_context(staged(output, overwrite, MEGATRON_OUTPUT)) / iteration_name(0)
-
-        def commit(records: list[Record]) -> None:
-            _finish_import(iteration, records, model.table, assets, {})
-            stage.close()
-
-        iteration = world.from_first_rank(begin)
-        write_shards(iteration, host_copies(model_shards(chunks, model.table)), world.host_group(), commit)
-
-
-def _drain(tensors: Iterator[Any]) -> None:
-    for _ in tensors:
-        pass
+def adapter_assets(assets: Mapping[str, bytes]) -> dict[str, bytes]:
+    """With a config.json, `transformers` would take the folder for a whole model."""
+    return {name: content for name, content in assets.items() if name != "config.json"}

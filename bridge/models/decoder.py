@@ -1,10 +1,28 @@
-"""The decoder that language models share: its description, and its weight table."""
+"""The description of a language model, which both its weight table and its provider follow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from bridge.errors import BridgeError
 from bridge.models.hf_config import HfConfig
-from bridge.weights.table import Part, Rule, Table
+from bridge.models.vision import Vision
+
+
+class Requirement(NamedTuple):
+    """A config value that changes what the model computes, and the values of it that are implemented."""
+
+    name: str
+    value: Any
+    implemented: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    size: int  # of one expert's MLP
+    layers: Sequence[int]  # those that have them in place of the dense MLP
+    shared_size: int = 0
+    has_bias: bool = False  # on the router's choice
 
 
 @dataclass(frozen=True)
@@ -16,7 +34,13 @@ class Decoder:
     projection_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    windows: tuple[int | None, ...] = ()  # for each layer, if any layer's attention slides
+    windows: tuple[int | None, ...] = ()  # for each layer, if any layer's attention is limited
+    windows_are_blocks: bool = False  # fixed ones, and not sliding
+    is_latent: bool = False  # MLA
+    mlp_size_key: str = "intermediate_size"
+    experts: Experts | None = None
+    vision: Vision | None = None
+    requirements: Sequence[Requirement] = ()
 
     @property
     def layers(self) -> int:
@@ -32,48 +56,18 @@ class Decoder:
 
     @property
     def head_size(self) -> int:
+        if self.is_latent:
+            return self.hf["qk_nope_head_dim"] + self.hf["qk_rope_head_dim"]
         return self.hf["head_dim"] or self.hf["hidden_size"] // self.heads
 
+    @property
+    def mlp_size(self) -> int:
+        return self.hf[self.mlp_size_key]
 
-def decoder_table(decoder: Decoder) -> Table:
-    """For Llama's tensor names, which most families keep."""
-    hf = decoder.hf
-    if decoder.heads % decoder.kv_heads:
-        raise BridgeError(f"num_key_value_heads={decoder.kv_heads} must divide num_attention_heads={decoder.heads}.")
-    hidden, vocabulary, inner = hf["hidden_size"], hf["vocab_size"], hf["intermediate_size"]
-    queries, keys = decoder.heads * decoder.head_size, decoder.kv_heads * decoder.head_size
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    # Megatron's module: the Hugging Face modules in it with their rows, its columns, its bias, and its groups.
-    linears = {
-        "self_attention.linear_qkv": (qkv, hidden, decoder.qkv_bias, decoder.kv_heads),
-        "self_attention.linear_proj": ({"self_attn.o_proj": hidden}, queries, decoder.projection_bias, 1),
-        "mlp.linear_fc1": ({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, decoder.mlp_bias, 1),
-        "mlp.linear_fc2": ({"mlp.down_proj": hidden}, inner, decoder.mlp_bias, 1),
-    }
-    norms = {
-        "self_attention.linear_qkv.layer_norm_weight": ("input_layernorm", hidden),
-        "mlp.linear_fc1.layer_norm_weight": ("post_attention_layernorm", hidden),
-    }
-    for letter in "qk" * decoder.qk_norm:
-        norms[f"self_attention.{letter}_layernorm.weight"] = (f"self_attn.{letter}_norm", decoder.head_size)
-    modules = [*linears, *(key.removesuffix(".weight") for key in norms if key.endswith(".weight"))]
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
 
-    embedding = Part("model.embed_tokens.weight", (vocabulary, hidden))
-    rules = [Rule("embedding.word_embeddings.weight", [embedding], vocabulary=True)]
-    for layer in range(decoder.layers):
-        prefix, stack = f"model.layers.{layer}", [(layer, decoder.layers)]
-        for key, (name, size) in norms.items():
-            rules.append(Rule(f"decoder.layers.{key}", [Part(f"{prefix}.{name}.weight", (size,))], stack=stack))
-        for module, (names, columns, bias, groups) in linears.items():
-            for kind, tail in [("weight", (columns,)), *[("bias", ())] * bias]:
-                parts = [Part(f"{prefix}.{name}.{kind}", (rows, *tail)) for name, rows in names.items()]
-                rules.append(Rule(f"decoder.layers.{module}.{kind}", parts, groups, stack))
-    rules.append(Rule("decoder.final_layernorm.weight", [Part("model.norm.weight", (hidden,))]))
-    if not (tied := hf["tie_word_embeddings"]):
-        rules.append(Rule("output_layer.weight", [Part("lm_head.weight", embedding.shape)], vocabulary=True))
-    stateful = [(f"decoder.layers.{m}", [(i, decoder.layers)]) for i in range(decoder.layers) for m in modules]
-    return Table(
-        rules,
-        stateful=[*stateful, ("decoder.final_layernorm", [])],
-        duplicates={"lm_head.weight": embedding.name} if tied else {},
-    )
+    @property
+    def is_stacked(self) -> bool:
+        """Whether Megatron-Bridge keeps all layers under one key, or numbers them."""
+        return not self.is_latent and len(set(map(self.has_experts, range(self.layers)))) == 1

@@ -1,14 +1,18 @@
 """The registry of model families."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bridge.errors import BridgeError
-from bridge.models.decoder import Decoder, decoder_table
+from bridge.models.decoder import Decoder
+from bridge.models.deepseek.description import deepseek_table, describe_deepseek
 from bridge.models.hf_config import HfConfig
 from bridge.models.llama import describe_llama, describe_mistral
-from bridge.models.qwen import describe_qwen2, describe_qwen3
+from bridge.models.llama4 import description as llama4
+from bridge.models.qwen import describe_qwen2, describe_qwen3, describe_qwen3_moe, qwen3_moe_table
+from bridge.models.qwen_vl import description as qwen_vl
+from bridge.models.tables import decoder_table
 from bridge.runtime.launch import launch
 from bridge.weights.table import Table
 
@@ -20,6 +24,7 @@ class Family:
     describe: Callable[[HfConfig], Decoder]
     table: Callable[[Decoder], Table] = decoder_table
     provider: str = "bridge.models.provider:Provider"  # by name, so that conversion never imports Megatron-Core
+    other_tables: Sequence[Callable[[Decoder], Table]] = ()  # for files that spell the same weights otherwise
 
 
 FAMILIES: dict[str, Family] = {}
@@ -53,7 +58,43 @@ def _run_knowing[T](families: dict[str, Family], job: Callable[[], T]) -> T:
     return job()
 
 
-register_family(Family("LlamaForCausalLM", "llama", describe_llama))
-register_family(Family("MistralForCausalLM", "mistral", describe_mistral))
-register_family(Family("Qwen2ForCausalLM", "qwen2", describe_qwen2))
-register_family(Family("Qwen3ForCausalLM", "qwen3", describe_qwen3))
+def _fused(table: Callable[..., Table]) -> list[Callable[[Decoder], Table]]:
+    """With the experts as `transformers` holds them in memory."""
+    return [functools.partial(table, experts="fused")]
+
+
+_QWEN_VL = "bridge.models.qwen_vl.provider:QwenVLProvider"
+_LLAMA4 = "bridge.models.llama4.provider:Llama4Provider"
+_DEEPSEEK = "bridge.models.deepseek.provider:DeepSeekProvider"
+for _family in (
+    Family("LlamaForCausalLM", "llama", describe_llama),
+    Family("MistralForCausalLM", "mistral", describe_mistral),
+    Family("Qwen2ForCausalLM", "qwen2", describe_qwen2),
+    Family("Qwen3ForCausalLM", "qwen3", describe_qwen3),
+    Family(
+        "Qwen3MoeForCausalLM", "qwen3_moe", describe_qwen3_moe, qwen3_moe_table, other_tables=_fused(qwen3_moe_table)
+    ),
+    Family(
+        "Qwen2_5_VLForConditionalGeneration",
+        "qwen2_5_vl",
+        qwen_vl.describe_qwen25_vl,
+        qwen_vl.flat_qwen_vl_table,
+        _QWEN_VL,
+        [qwen_vl.qwen_vl_table],
+    ),
+    Family("Qwen3VLForConditionalGeneration", "qwen3_vl", qwen_vl.describe_qwen3_vl, qwen_vl.qwen_vl_table, _QWEN_VL),
+    Family(
+        "Qwen3VLMoeForConditionalGeneration",
+        "qwen3_vl_moe",
+        qwen_vl.describe_qwen3_vl_moe,
+        qwen_vl.qwen_vl_table,
+        _QWEN_VL,
+        _fused(qwen_vl.qwen_vl_table),
+    ),
+    Family("Llama4ForCausalLM", "llama4_text", llama4.describe_llama4_text, llama4.llama4_text_table, _LLAMA4),
+    Family("Llama4ForConditionalGeneration", "llama4", llama4.describe_llama4, llama4.llama4_table, _LLAMA4),
+    Family(
+        "DeepseekV3ForCausalLM", "deepseek_v3", describe_deepseek, deepseek_table, _DEEPSEEK, _fused(deepseek_table)
+    ),
+):
+    register_family(_family)

@@ -5,6 +5,8 @@ from bridge.models.config import ModelConfig
 from bridge.models.decoder import Decoder
 
 ROPE_TYPES = ("default", "llama3", "linear", "yarn")
+BALANCING = ("moe_aux_loss_coeff", "moe_router_bias_update_rate")
+FREEZING = ("freeze_language_model", "freeze_vision_model", "freeze_vision_projection")
 _COUNTS = (
     "seq_length",
     "tensor_model_parallel_size",
@@ -14,11 +16,16 @@ _COUNTS = (
     "num_layers_in_first_pipeline_stage",
     "num_layers_in_last_pipeline_stage",
     "recompute_num_layers",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
 )
 
 
 def check_settings(config: ModelConfig) -> None:
     require_at_least(1, {f"model.{name}": getattr(config, name) for name in _COUNTS})
+    require_at_least(0, {f"model.{name}": getattr(config, name) for name in BALANCING})
+    if all(getattr(config, name) for name in FREEZING):
+        raise BridgeError("All three model.freeze_* keys are set, which leaves nothing to train. Unset one.")
     require_choice("model.recompute_granularity", config.recompute_granularity, (None, "full", "selective"))
     require_choice("model.recompute_method", config.recompute_method, (None, "uniform", "block"))
     require_choice("model.attention_backend", config.attention_backend, ("auto", "flash"))
@@ -46,17 +53,25 @@ def check_world(config: ModelConfig, ranks: int) -> None:
             f"job has {ranks}. Start it with --nproc {config.ranks_per_replica} or with torchrun, or lower "
             "model.tensor_model_parallel_size, model.context_parallel_size or model.pipeline_model_parallel_size."
         )
+    expert, tensor = config.expert_model_parallel_size, config.expert_tensor_size
+    if ranks % (needed := expert * tensor * config.pipeline_model_parallel_size):
+        raise BridgeError(
+            f"EP {expert} x expert TP {tensor} x PP {config.pipeline_model_parallel_size} needs a multiple of {needed} "
+            f"ranks, and this job has {ranks}. Start more, or lower model.expert_model_parallel_size or "
+            "model.expert_tensor_parallel_size."
+        )
 
 
 def check_function(decoder: Decoder) -> None:
     """Refuse a config value that would change what the model computes and is not implemented."""
-    hf, rope = decoder.hf, decoder.hf.parsed.rope_parameters
+    hf, rope = decoder.hf, decoder.hf.rope
     for name, value, implemented in (
         ("hidden_act", hf["hidden_act"], ("silu", "swish")),
         ("attention_dropout", hf["attention_dropout"] or 0, (0,)),
         ("rope_parameters.rope_type", rope["rope_type"], ROPE_TYPES),
         ("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
         ("is_causal", hf["is_causal"] is not False, (True,)),
+        *decoder.requirements,
     ):
         if value not in implemented:
             raise BridgeError(
@@ -66,11 +81,39 @@ def check_function(decoder: Decoder) -> None:
 
 
 def _indivisible(decoder: Decoder, tensor: int) -> str | None:
-    inner, qkv = decoder.hf["intermediate_size"], (decoder.heads + 2 * decoder.kv_heads) * decoder.head_size
-    for size, what in ((decoder.heads, "attention heads"), (inner, "MLP channels"), (qkv, "QKV channels")):
-        if size % tensor:
-            return f"{size} {what}"
-    return f"{decoder.kv_heads} KV heads" if decoder.kv_heads % tensor and tensor % decoder.kv_heads else None
+    sizes = {
+        "attention heads": decoder.heads,
+        "QKV channels": (decoder.heads + 2 * decoder.kv_heads) * decoder.head_size,
+    }
+    if not all(map(decoder.has_experts, range(decoder.layers))):
+        sizes["MLP channels"] = decoder.mlp_size
+    if decoder.experts:
+        sizes["shared expert channels"] = decoder.experts.shared_size
+    if tensor % decoder.kv_heads:
+        sizes["KV heads"] = decoder.kv_heads
+    return next((f"{size} {what}" for what, size in sizes.items() if size % tensor), None)
+
+
+def _check_parts(config: ModelConfig, decoder: Decoder) -> None:
+    experts = decoder.experts
+    for part, is_there, names in (
+        ("experts", experts, ("expert_model_parallel_size", "expert_tensor_parallel_size", "moe_aux_loss_coeff")),
+        ("router bias", experts and experts.has_bias, ("moe_router_bias_update_rate",)),
+        ("vision tower", decoder.vision, FREEZING),
+    ):
+        for name in [] if is_there else names:
+            if (value := getattr(config, name)) and value != getattr(ModelConfig(), name):
+                raise BridgeError(f"model.{name} has no effect, as this model has no {part}. Remove it.")
+    if not experts:
+        return
+    if config.tensor_model_parallel_size > 1 and not config.uses_sequence_parallel:
+        raise BridgeError("A model with experts needs model.sequence_parallel=true under TP.")
+    for name, size, total, what in (
+        ("expert_model_parallel_size", config.expert_model_parallel_size, experts.count, "experts"),
+        ("expert_tensor_parallel_size", config.expert_tensor_size, experts.size, "channels in an expert"),
+    ):
+        if total % size:
+            raise BridgeError(f"model.{name}={size} does not divide the model's {total} {what}. Choose a divisor.")
 
 
 def check_model(config: ModelConfig, decoder: Decoder) -> None:
@@ -81,6 +124,7 @@ def check_model(config: ModelConfig, decoder: Decoder) -> None:
             f"model.tensor_model_parallel_size={config.tensor_model_parallel_size} does not divide the model's "
             f"{fault}. Choose from {', '.join(fitting)}."
         )
+    _check_parts(config, decoder)
     stage_sizes(config, decoder.layers)
 
 

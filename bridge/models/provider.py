@@ -5,9 +5,9 @@ import functools
 import logging
 import pkgutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -19,33 +19,39 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import (
+    TransformerLayer,
+    TransformerLayerSubmodules,
+    get_transformer_layer_offset,
+)
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from bridge.layers.attention import AttentionKind
 from bridge.layers.backend import TorchBackend
 from bridge.layers.rotary import Rotary
+from bridge.layers.router import Balance, Routing
+from bridge.layers.vocabulary import match_transformers
 from bridge.models import layout
+from bridge.models.built import Built
 from bridge.models.config import ModelConfig
 from bridge.models.pretrained import Pretrained
 from bridge.runtime import cpu, world
 from bridge.runtime.device import current_device
 from bridge.weights.initial import initial_weights
 from bridge.weights.lazy import Store
-from bridge.weights.live import load_shards, model_shards
 
 # Its notices are about the choices made here, which users cannot act on.
 logging.getLogger("megatron").setLevel(logging.ERROR)
 
-# Checkpoints name these norms as Transformer Engine does, which fuses them into the next linear.
-_FUSED_NORM_KEYS = {
-    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-}
+_BACKEND = TorchBackend()
 
 
 def create_provider(source: Pretrained, config: ModelConfig, **settings: Any) -> "Provider":
     values = {entry.name: getattr(config, entry.name) for entry in dataclasses.fields(ModelConfig)}
+    values |= {"hf_path": None, "hf_config": {}}  # `source` has them
     return pkgutil.resolve_name(source.family.provider)(**values, source=source, **settings)
 
 
@@ -57,11 +63,23 @@ class Provider(ModelConfig):
     params_dtype: torch.dtype = torch.bfloat16
     seed: int = 1234
     timeout_minutes: float = world.DEFAULT_TIMEOUT_MINUTES
+    is_adapted: bool = False  # so that none of its own weights train
+    decoding_workers: int | None = None
+    pre_wrap_hooks: list[Callable[[list[Any]], object]] = field(default_factory=list)
+    balance: Balance | None = field(default=None, repr=False)  # of the model that it built last
+
+    layer_type: ClassVar[type] = TransformerLayer
+    weighs_expert_inputs: ClassVar[bool] = False
+
+    def register_pre_wrap_hook(self, hook: Callable[[list[Any]], object]) -> None:
+        """It gets the chunks once they have their weights, and before DDP wraps them."""
+        self.pre_wrap_hooks.append(hook)
 
     def finalize(self) -> None:
         """Check the settings against the model."""
-        if (config := self.source.config.edited(self.hf_config)).values != self.source.config.values:
-            self.source = dataclasses.replace(self.source, config=config)
+        self.source, self.hf_config = self.source.edited(self.hf_config), {}
+        if self.hf_path:
+            self.source, self.hf_path = self.source.with_weights_of(self.hf_path), None
         layout.check_settings(self)
         layout.check_model(self, self.source.decoder)
 
@@ -76,6 +94,8 @@ class Provider(ModelConfig):
             self.pipeline_model_parallel_size,
             self.chunks_per_rank if self.chunks_per_rank > 1 else None,
             self.context_parallel_size,
+            self.expert_model_parallel_size,
+            self.expert_tensor_size,
             self.timeout_minutes,
         )
         if not tensor_parallel.get_cuda_rng_tracker().is_initialized():
@@ -92,10 +112,14 @@ class Provider(ModelConfig):
         self.initialize_model_parallel()
         weights = weights or world.first_rank_first(self.starting_weights)
         with cpu.constructing(), warnings.catch_warnings(action="ignore"):
-            config = self.transformer_config()
+            config, self.balance = self.transformer_config(), self._balance()
             stages = range(self.chunks_per_rank) if self.chunks_per_rank > 1 else [None]
             chunks = [self.provide(config, stage) for stage in stages]
-        load_weights(chunks, self.source, weights)
+        for chunk in chunks:
+            chunk.pretrained, chunk.carried = self.source, []
+        Built(chunks).load(weights)
+        for hook in self.pre_wrap_hooks:
+            hook(chunks)
         if not wrap_with_ddp:
             return chunks
         ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
@@ -109,16 +133,29 @@ class Provider(ModelConfig):
             initial_weights(table.hf_shapes, self.seed, self.source.config["initializer_range"]), ""
         )
 
+    def _balance(self) -> Balance | None:
+        decoder, hf = self.source.decoder, self.source.config
+        if not decoder.experts:
+            return None
+        default = 0.0 if self.load_weights else 1e-3
+        coefficient, rate = self.moe_aux_loss_coeff, self.moe_router_bias_update_rate
+        if coefficient is None:
+            coefficient = (hf["output_router_logits"] and hf["router_aux_loss_coef"]) or default
+        return Balance(decoder.layers, decoder.experts.count, coefficient, default if rate is None else rate)
+
     def transformer_config(self) -> TransformerConfig:
+        return TransformerConfig(**self.transformer_settings())
+
+    def transformer_settings(self) -> dict[str, Any]:
         decoder, hf = self.source.decoder, self.source.config
         stages = [["decoder"] * size for size in layout.stage_sizes(self, decoder.layers)]
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         recomputes_layers, interleaves = self.recompute_granularity == "full", self.chunks_per_rank > 1
-        return TransformerConfig(
+        settings = dict(  # noqa: C408
             num_layers=decoder.layers,
             hidden_size=hf["hidden_size"],
-            ffn_hidden_size=hf["intermediate_size"],
+            ffn_hidden_size=decoder.mlp_size,
             num_attention_heads=decoder.heads,
             num_query_groups=decoder.kv_heads,
             kv_channels=decoder.head_size,
@@ -152,85 +189,103 @@ class Provider(ModelConfig):
             recompute_method=(self.recompute_method or "uniform") if recomputes_layers else None,
             recompute_num_layers=(self.recompute_num_layers or 1) if recomputes_layers else None,
             # Fused attention keeps no scores, so the MLP's activations are the large ones.
-            recompute_modules=["mlp"],
+            recompute_modules=["mlp", "moe"] if decoder.experts else ["mlp"],
         )
+        if experts := decoder.experts:
+            settings.update(
+                num_moe_experts=experts.count,
+                moe_ffn_hidden_size=experts.size,
+                moe_shared_expert_intermediate_size=experts.shared_size or None,
+                moe_router_topk=hf["num_experts_per_tok"],
+                moe_router_load_balancing_type="none",  # the router here sees to that
+                moe_router_pre_softmax=True,
+                moe_apply_probs_on_input=self.weighs_expert_inputs,
+                # A list numbers the layers in checkpoints.
+                moe_layer_freq=1
+                if decoder.is_stacked
+                else [int(decoder.has_experts(i)) for i in range(decoder.layers)],
+                expert_model_parallel_size=self.expert_model_parallel_size,
+                expert_tensor_parallel_size=self.expert_tensor_size,
+            )
+        return settings
 
     def rotary(self) -> Rotary:
-        hf, size = self.source.config.parsed, self.source.decoder.head_size
-        if (kind := hf.rope_parameters["rope_type"]) == "default":
-            frequencies, scale = 1 / hf.rope_parameters["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+        decoder, rope = self.source.decoder, self.source.config.rope
+        size = decoder.hf["qk_rope_head_dim"] if decoder.is_latent else decoder.head_size
+        if rope["rope_type"] == "default":
+            frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
         else:
-            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](hf)
+            frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](decoder.hf.parsed_text)
         return Rotary(frequencies.to(current_device()), scale)
 
-    def layer_spec(self, backend: TorchBackend) -> ModuleSpec:
-        decoder, norm = self.source.decoder, backend.layer_norm(rms_norm=True)
-        column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
-        windows = decoder.windows or (None,) * decoder.layers
-        attention = SelfAttentionSubmodules(
-            linear_qkv=_with_bias(column, decoder.qkv_bias),
-            core_attention=functools.partial(backend.core_attention(), rotary=self.rotary(), windows=windows),
-            linear_proj=_with_bias(row, decoder.projection_bias),
+    def routing(self) -> Routing:
+        hf = self.source.config
+        return Routing(hf["num_experts_per_tok"], normalises=hf["norm_topk_prob"] is not False)
+
+    def attention_kind(self, layer: int, rotary: Rotary) -> AttentionKind:
+        decoder = self.source.decoder
+        reach = decoder.windows[layer] if decoder.windows else None
+        return AttentionKind(rotary, block=reach) if decoder.windows_are_blocks else AttentionKind(rotary, window=reach)
+
+    def attention_spec(self, kind: AttentionKind) -> tuple[ModuleSpec, dict[str, str]]:
+        """With the norms that checkpoints keep as Transformer Engine does, within the next linear."""
+        decoder, norm = self.source.decoder, _BACKEND.layer_norm(rms_norm=True)
+        parts = SelfAttentionSubmodules(
+            linear_qkv=_with_bias(_BACKEND.column_parallel_linear(), decoder.qkv_bias),
+            core_attention=functools.partial(_BACKEND.core_attention(), kind=kind),
+            linear_proj=_with_bias(_BACKEND.row_parallel_linear(), decoder.projection_bias),
             q_layernorm=norm if decoder.qk_norm else None,
             k_layernorm=norm if decoder.qk_norm else None,
         )
-        mlp = MLPSubmodules(
-            linear_fc1=_with_bias(column, decoder.mlp_bias),
-            linear_fc2=_with_bias(row, decoder.mlp_bias),
-            activation_func=backend.activation_func(),
+        spec = ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, parts)
+        return spec, {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
+
+    def layer_spec(self, layer: int, rotary: Rotary) -> ModuleSpec:
+        decoder, norm = self.source.decoder, _BACKEND.layer_norm(rms_norm=True)
+        attention, fused_norms = self.attention_spec(self.attention_kind(layer, rotary))
+        dense = MLPSubmodules(
+            linear_fc1=_with_bias(_BACKEND.column_parallel_linear(), decoder.mlp_bias),
+            linear_fc2=_with_bias(_BACKEND.row_parallel_linear(), decoder.mlp_bias),
+            activation_func=_BACKEND.activation_func(),
         )
-        layer = TransformerLayerSubmodules(
+        if decoder.has_experts(layer):
+            router = functools.partial(_BACKEND.moe_router(), routing=self.routing(), balance=self.balance)
+            shared = functools.partial(SharedExpertMLP, submodules=dense)
+            mlp = functools.partial(MoELayer, submodules=MoESubmodules(_BACKEND.grouped_mlp_modules(), shared, router))
+        else:
+            mlp = functools.partial(MLP.as_mlp_submodule, submodules=dense)
+            fused_norms |= {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+        parts = TransformerLayerSubmodules(
             input_layernorm=norm,
-            self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+            self_attention=attention,
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=norm,
-            mlp=functools.partial(MLP.as_mlp_submodule, submodules=mlp),
+            mlp=mlp,
             mlp_bda=get_bias_dropout_add,
-            sharded_state_dict_keys_map=_FUSED_NORM_KEYS,
+            sharded_state_dict_keys_map=fused_norms,
         )
-        return ModuleSpec(TransformerLayer, submodules=layer)
+        return ModuleSpec(self.layer_type, submodules=parts)
 
-    def provide(self, config: TransformerConfig, vp_stage: int | None) -> GPTModel:
+    def provide(self, config: TransformerConfig, vp_stage: int | None) -> Any:
         """One pipeline chunk, with weights not yet set."""
-        hf, backend = self.source.config, TorchBackend()
-        layers = [self.layer_spec(backend)] * get_num_layers_to_build(config, vp_stage)
+        hf, rotary, first = self.source.config, self.rotary(), get_transformer_layer_offset(config, vp_stage)
+        layers = [self.layer_spec(first + index, rotary) for index in range(get_num_layers_to_build(config, vp_stage))]
         model = GPTModel(
             config,
-            TransformerBlockSubmodules(layers, backend.layer_norm(rms_norm=True)),
+            TransformerBlockSubmodules(layers, _BACKEND.layer_norm(rms_norm=True)),
             vocab_size=hf["vocab_size"] + -hf["vocab_size"] % self.tensor_model_parallel_size,
             max_sequence_length=self.seq_length or hf["max_position_embeddings"],
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
-            share_embeddings_and_output_weights=hf["tie_word_embeddings"],
+            share_embeddings_and_output_weights=hf.is_tied,
             position_embedding_type="none",  # the core attention rotates
             vp_stage=vp_stage,
         )
-        model.pretrained = self.source
-        for parameter in model.parameters():
-            if getattr(parameter, "is_embedding_or_output_parameter", False):
-                parameter.data.zero_()  # for the padding rows, which no weights fill
-        if model.post_process:
-            model.output_layer.unpadded_size = hf["vocab_size"]
-        if model.pre_process and (pad := hf["pad_token_id"]) is not None:
-            hook = functools.partial(_detach_padding, pad % hf["vocab_size"])
-            model.embedding.register_forward_hook(hook, with_kwargs=True)
+        match_transformers(model, hf["vocab_size"], hf["pad_token_id"])
         return model
-
-
-def load_weights(chunks: Sequence[Any], source: Pretrained, weights: Store) -> None:
-    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    load_shards(model_shards(chunks, source.table), weights, replicas)
 
 
 def _with_bias(linear: type, bias: bool) -> Any:
     """Megatron-Core has one switch for all biases, where models have one for each linear."""
     # A bias that is handed on, not added, becomes an output of a recomputed MLP, whose backward then never ends.
     return lambda *args, **kwargs: linear(*args, **kwargs | {"bias": bias, "skip_bias_add": False})
-
-
-def _detach_padding(pad: int, embedding: Any, args: Any, kwargs: Any, output: torch.Tensor) -> torch.Tensor:
-    """In `transformers`, the row of `pad_token_id` gets no gradient as an input."""
-    is_pad = ((args[0] if args else kwargs["input_ids"]) == pad).T[..., None]
-    if len(is_pad) != len(output):
-        is_pad = is_pad.split(len(output))[embedding.tp_group.rank()]
-    return torch.where(is_pad, output.detach(), output)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerLayer
 
 from bridge.data.sample import Sample
-from bridge.preflight.reference import load_reference, probe_samples, run_reference
+from bridge.models.pretrained import Pretrained
+from bridge.preflight.reference import load_reference, probe_samples, reference_gradients, run_reference
 from bridge.runtime import world
 from bridge.tasks.task import TokenLosses
 from bridge.training.config import Config
@@ -29,7 +31,7 @@ def observe(engine: Engine, samples: Sequence[Sample]) -> list[Fragment]:
     starts = np.cumsum([0, *(len(sample.inputs) for sample in samples)])
 
     def record(tokens: np.ndarray, layer: Any, _: Any, output: Any) -> None:
-        states = output[0].detach()[:, 0].float().cpu().numpy()
+        states = output[0].detach()[:, 0, : layer.config.hidden_size].float().cpu().numpy()
         if len(states) < len(tokens):
             tokens = tokens.reshape(-1, len(states))[parallel_state.get_tensor_model_parallel_rank()]
         fragments.append((layer.layer_number - 1, tokens[tokens >= 0], states[tokens >= 0]))
@@ -46,16 +48,17 @@ def observe(engine: Engine, samples: Sequence[Sample]) -> list[Fragment]:
             fragments.append((None, tokens[micro_batch.batch.places.numpy()], output.losses.numpy(force=True)))
         return output
 
-    engine.begin_step(1)
-    engine.run(engine.prepare(samples), forward, training=True)
+    step = engine.prepare(samples)
+    engine.begin_step(1, step.work)
+    engine.run(step.micro_batches, forward, training=True)
     return [fragment for theirs in world.gather(fragments) for fragment in theirs]
 
 
 def hf_gradients(engine: Engine) -> Iterator[tuple[str, torch.Tensor]]:
     """The summed gradients that the optimizer would get, under Hugging Face's names."""
-    table = engine.provider.source.table
+    table = engine.table
     gatherer = Gatherer(engine.optimizer.gradient_shards(), table.megatron_shapes)
-    return gatherer.stream(table.to_hf(gatherer.store))
+    return gatherer.stream(table.to_hf(gatherer.store, partial=True))
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -70,6 +73,11 @@ def _assembled(fragments: Sequence[Fragment], layer: int | None, like: torch.Ten
     return whole
 
 
+def _layer_names(model: Pretrained) -> list[str]:
+    names = [rule.parts[0].name for rule in model.table.rules if rule.adaptable]
+    return list(dict.fromkeys(re.sub(r"(\.\d+)\..*", r"\1", name) for name in names))
+
+
 def compare(config: Config) -> tuple[float, dict[str, float], dict[str, float]] | None:
     """On rank 0, the differences in the per-token losses, each layer's output and each parameter's gradient."""
     model = world.first_rank_first(lambda: describe_model(config))
@@ -80,15 +88,16 @@ def compare(config: Config) -> tuple[float, dict[str, float], dict[str, float]] 
     fragments = observe(engine, samples)
     if is_judge := dist.get_rank() == 0:
         reference = load_reference(provider)
-        expected = run_reference(reference, samples)
+        expected = run_reference(reference, samples, model.decoder.vision)
+        their_gradients = reference_gradients(reference, model)
     dist.barrier(world.host_group())
     gradients = {
-        name: _difference(found, reference.get_parameter(name).grad) for name, found in hf_gradients(engine) if is_judge
+        name: _difference(found, their_gradients[name].load()) for name, found in hf_gradients(engine) if is_judge
     }
     if not is_judge:
         return None
     outputs = {
         name: _difference(_assembled(fragments, layer, states), states)
-        for layer, (name, states) in enumerate(expected.outputs.items())
+        for layer, (name, states) in enumerate(zip(_layer_names(model), expected.outputs, strict=True))
     }
     return _difference(_assembled(fragments, None, expected.losses), expected.losses), outputs, gradients

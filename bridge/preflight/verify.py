@@ -6,6 +6,7 @@ import re
 import warnings
 from dataclasses import dataclass
 
+from bridge.errors import BridgeError
 from bridge.models.families import launch_with_families
 from bridge.runtime.launch import world_size
 from bridge.runtime.megatron import import_quietly
@@ -46,12 +47,15 @@ class Report:
         for name in self.gradients:
             numbered = re.match(r".*?\.\d+(?=\.)", name)
             layers.setdefault(numbered[0] if numbered else name.rpartition(".")[0], []).append(name)
+        layers |= {layer: [] for layer in self.outputs if layer not in layers}  # frozen
         width = max(map(len, layers)) + 2
         lines = [f"{'Relative difference':<{width}}{'Output':>9}{'Gradient':>11}  Worst parameter"]
         for layer, names in layers.items():
-            worst = max(names, key=lambda name: (not self._is_close(self.gradients[name]), self.gradients[name]))
-            output = f"{self.outputs[layer]:.1e}" if layer in self.outputs else ""
-            lines.append(f"{layer:<{width}}{output:>9}{self.gradients[worst]:>11.1e}  {worst[len(layer) + 1 :]}")
+            line = f"{layer:<{width}}" + (f"{self.outputs[layer]:>9.1e}" if layer in self.outputs else " " * 9)
+            if names:
+                worst = max(names, key=lambda name: (not self._is_close(self.gradients[name]), self.gradients[name]))
+                line += f"{self.gradients[worst]:>11.1e}  {worst[len(layer) + 1 :]}"
+            lines.append(line)
         lines.append(f"{'per-token loss':<{width}}{self.losses:>9.1e}")
         if self.matches:
             return "\n".join([*lines, f"MATCH: every difference is within {self.tolerance:g}."])
@@ -69,6 +73,9 @@ def verify(config: Config, nproc: int | None = None) -> Report | None:
     """In fp32, unless `mixed_precision` is set. Returns the report on rank 0."""
     config = dataclasses.replace(normalised(config), mixed_precision=config.mixed_precision or "fp32")
     check_config(config, world_size(nproc))
+    if config.peft or config.model.moe_aux_loss_coeff:
+        raise BridgeError("The reference has no adapter and no balance loss. Remove peft.* and moe_aux_loss_coeff.")
+    config.model.moe_aux_loss_coeff = 0.0
     return launch_with_families(functools.partial(_verify, config), nproc, config.dist.distributed_timeout_minutes)
 
 

@@ -7,17 +7,22 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bridge.errors import BridgeError, did_you_mean
-from bridge.recipes import llama, qwen
-from bridge.recipes.generic import finetune, pretrain
+from bridge.recipes import deepseek, llama, llama4, qwen, qwen_vl
+from bridge.recipes.generic import finetune, lora, pretrain
 from bridge.training.config import Config
 
-RECIPES: dict[str, Callable[[], Config]] = {"pretrain": pretrain, "finetune": finetune}
-RECIPES |= {name: item for family in (llama, qwen) for name, item in vars(family).items() if name.endswith("_config")}
+RECIPES: dict[str, Callable[[], Config]] = {"pretrain": pretrain, "finetune": finetune, "lora": lora}
+RECIPES |= {
+    name: item
+    for family in (llama, llama4, qwen, qwen_vl, deepseek)
+    for name, item in vars(family).items()
+    if name.endswith("_config")
+}
 
 
 def __getattr__(name: str) -> Callable[[], Config]:
     with contextlib.suppress(KeyError):
-        return RECIPES[name.replace("_finetune_config", "_sft_config")]
+        return RECIPES[name.replace("_finetune_config", "_sft_config").replace("_peft_config", "_lora_config")]
     raise AttributeError(f"{name} is not a recipe. {did_you_mean(name, RECIPES)}")
 
 

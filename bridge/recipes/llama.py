@@ -1,6 +1,6 @@
 """Llama 3.x and Mistral, laid out for GPUs of 80 GB."""
 
-from bridge.recipes.generic import finetune, layout, pretrain
+from bridge.recipes.generic import finetune, layout, lora, pretrain
 from bridge.training.config import Config
 
 
@@ -70,3 +70,19 @@ def mistral_7b_sft_config() -> Config:
 
 def llama33_70b_sft_config() -> Config:
     return finetune("meta-llama/Llama-3.3-70B-Instruct", **layout(tp=8, pp=4))
+
+
+def llama32_1b_lora_config() -> Config:
+    return lora("meta-llama/Llama-3.2-1B-Instruct")
+
+
+def llama31_8b_lora_config() -> Config:
+    return lora("meta-llama/Llama-3.1-8B-Instruct")
+
+
+def llama31_70b_lora_config() -> Config:
+    return lora("meta-llama/Llama-3.1-70B-Instruct", **layout(tp=8))
+
+
+def llama31_405b_lora_config() -> Config:
+    return lora("meta-llama/Llama-3.1-405B-Instruct", **layout(tp=8, pp=4), recompute_granularity="full")

@@ -1,6 +1,6 @@
 """Qwen2, Qwen2.5 and Qwen3, laid out for GPUs of 80 GB."""
 
-from bridge.recipes.generic import finetune, layout, pretrain
+from bridge.recipes.generic import finetune, layout, lora, pretrain
 from bridge.training.config import Config
 
 
@@ -114,3 +114,35 @@ def qwen3_32b_pretrain_config() -> Config:
 
 def qwen3_32b_sft_config() -> Config:
     return finetune("Qwen/Qwen3-32B", **layout(tp=8, pp=2))
+
+
+def qwen3_8b_lora_config() -> Config:
+    return lora("Qwen/Qwen3-8B")
+
+
+def qwen3_32b_lora_config() -> Config:
+    return lora("Qwen/Qwen3-32B", **layout(tp=4))
+
+
+def qwen3_30b_a3b_pretrain_config() -> Config:
+    return pretrain("Qwen/Qwen3-30B-A3B", **layout(tp=2, pp=2, ep=8))
+
+
+def qwen3_30b_a3b_sft_config() -> Config:
+    return finetune("Qwen/Qwen3-30B-A3B", **layout(tp=2, pp=2, ep=8))
+
+
+def qwen3_30b_a3b_lora_config() -> Config:
+    return lora("Qwen/Qwen3-30B-A3B", **layout(tp=2, ep=4))
+
+
+def qwen3_235b_a22b_pretrain_config() -> Config:
+    return pretrain("Qwen/Qwen3-235B-A22B", **layout(tp=4, pp=16, ep=8))
+
+
+def qwen3_235b_a22b_sft_config() -> Config:
+    return finetune("Qwen/Qwen3-235B-A22B", **layout(tp=4, pp=16, ep=8))
+
+
+def qwen3_235b_a22b_lora_config() -> Config:
+    return lora("Qwen/Qwen3-235B-A22B", **layout(tp=4, pp=2, ep=8), recompute_granularity="full")

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
@@ -47,6 +48,18 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return create
 
 
+def _all_gather(parts: list[torch.Tensor], mine: torch.Tensor, group: Any = None) -> None:
+    """Gloo's own takes only parts of one size, and experts under TP get any."""
+    parts[dist.get_rank(group)].copy_(mine)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
+
+
+def _reduce_scatter(mine: torch.Tensor, parts: list[torch.Tensor], group: Any = None) -> None:
+    dist.all_reduce(whole := torch.cat(parts), group=group)
+    mine.copy_(whole.split([len(part) for part in parts])[dist.get_rank(group)])
+
+
 @functools.cache
 def _torch_on_cpu() -> ModuleType:
     cuda = _Overlay(
@@ -61,7 +74,9 @@ def _torch_on_cpu() -> ModuleType:
         get_rng_state=torch.get_rng_state,
         manual_seed=torch.default_generator.manual_seed,
     )
-    return _Overlay(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES})
+    factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
+    distributed = _Overlay(dist, all_gather=_all_gather, reduce_scatter=_reduce_scatter)
+    return _Overlay(torch, cuda=cuda, distributed=distributed, **factories)
 
 
 def adapt_megatron() -> None:
@@ -72,6 +87,11 @@ def adapt_megatron() -> None:
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
         _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
         _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state),
+    )
+    vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"]).update(
+        maybe_move_tensor_to_cpu=lambda value, as_numpy=False, **_: (
+            value.numpy() if as_numpy and torch.is_tensor(value) else value
+        )
     )
 
 

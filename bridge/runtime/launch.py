@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from bridge.errors import BridgeError, Preempted
 from bridge.runtime import world
@@ -115,6 +116,7 @@ def _run_rank(
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # until the job listens, and once it has reported
     watchdog = threading.Thread(target=_die_with_launcher, daemon=True)
     watchdog.start()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would outlive this rank
     size = int(environment["WORLD_SIZE"])
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     try:
@@ -138,7 +140,7 @@ def _die_with_launcher() -> None:
 
 def report_once(report: Callable[[], None]) -> None:
     """Call `report` on the first rank that fails. The others wait for it, or torchrun would end it mid-sentence."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    if dist.get_world_size() == 1:
         report()
         return
     try:

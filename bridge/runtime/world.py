@@ -1,5 +1,6 @@
 """The ranks of a job: joining them, arranging them, and agreeing among them."""
 
+import atexit
 import functools
 import os
 from collections.abc import Callable
@@ -38,9 +39,18 @@ def join(timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES, store: dist.Store | N
         world_size=int(os.environ.get("WORLD_SIZE", 1)),
         timeout=timedelta(minutes=timeout_minutes),
     )
+    atexit.register(_leave)
 
 
-def arrange(tensor: int, pipeline: int, virtual: int | None, context: int, timeout_minutes: float) -> None:
+def _leave() -> None:
+    """NCCL complains otherwise. After a failure, other ranks may be stuck in a collective, so do not wait for them."""
+    if dist.is_initialized() and torch.cuda.is_available():
+        dist.distributed_c10d._abort_process_group()
+
+
+def arrange(
+    tensor: int, pipeline: int, virtual: int | None, context: int, expert: int, expert_tensor: int, timeout: float
+) -> None:
     """Create Megatron-Core's process groups, in place of any that this made for another layout."""
     global _own_arrangement
     import_quietly()
@@ -49,17 +59,19 @@ def arrange(tensor: int, pipeline: int, virtual: int | None, context: int, timeo
     if not torch.cuda.is_available():
         adapt_megatron()
     if parallel_state.model_parallel_is_initialized():
-        if (tensor, pipeline, virtual, context) == (
+        if (tensor, pipeline, virtual, context, expert, expert_tensor) == (
             parallel_state.get_tensor_model_parallel_world_size(),
             parallel_state.get_pipeline_model_parallel_world_size(),
             parallel_state.get_virtual_pipeline_model_parallel_world_size(),
             parallel_state.get_context_parallel_world_size(),
+            parallel_state.get_expert_model_parallel_world_size(),
+            parallel_state.get_expert_tensor_parallel_world_size(),
         ):
             return
         if parallel_state.get_model_parallel_group() is not _own_arrangement:
             raise BridgeError(
                 "Megatron-Core's process groups are already set up, with other sizes than the provider's. Give the "
-                "provider the same TP, PP, VPP and CP sizes, or call parallel_state.destroy_model_parallel() first."
+                "provider the same parallel sizes, or call parallel_state.destroy_model_parallel() first."
             )
         parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
@@ -67,7 +79,9 @@ def arrange(tensor: int, pipeline: int, virtual: int | None, context: int, timeo
         pipeline,
         virtual,
         context_parallel_size=context,
-        distributed_timeout_minutes=timeout_minutes,
+        expert_model_parallel_size=expert,
+        expert_tensor_parallel_size=expert_tensor,
+        distributed_timeout_minutes=timeout,
         create_gloo_process_groups=False,
     )
     _own_arrangement = parallel_state.get_model_parallel_group()

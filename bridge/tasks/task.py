@@ -16,14 +16,22 @@ class TokenLosses(NamedTuple):
         return torch.where(self.mask, self.losses, 0).sum(), self.mask.sum()
 
 
+class Work(NamedTuple):
+    tokens: int  # without padding
+    supervised: int  # those that will count in the loss
+    forward_flops: float
+    backward_flops: float
+    has_visuals: bool = False
+
+
 class Task(Protocol):
     """Made on every rank from the model's provider, once the ranks are arranged."""
 
     def size(self, sample: Any) -> int:
         """The tokens that a sample takes up in a micro-batch."""
 
-    def flops(self, samples: Sequence[Any]) -> float:
-        """The useful work of one forward pass."""
+    def work(self, samples: Sequence[Any]) -> Work:
+        """What a global batch amounts to."""
 
     def collate(self, samples: Sequence[Any]) -> Any:
         """This rank's share of a micro-batch, on the host. With no samples, a filler in which nothing counts."""

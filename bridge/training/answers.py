@@ -30,7 +30,7 @@ def _next_tokens(engine: Engine, texts: list[list[int]]) -> list[int]:
         return task.run(chunk, batch, lambda head: (batch.targets, head.likeliest(upload(batch.places))))
 
     tokens = torch.zeros(len(texts), dtype=torch.int64, device=current_device())
-    for numbers, chosen in engine.run(engine.prepare(samples, task), forward, training=False):
+    for numbers, chosen in engine.run(engine.prepare(samples, task).micro_batches, forward, training=False):
         tokens[numbers] = chosen
     dist.all_reduce(tokens, dist.ReduceOp.MAX)
     return tokens.tolist()

@@ -17,6 +17,8 @@ from bridge.training.checks import check_config
 from bridge.training.config import Config
 from bridge.training.inputs import describe_model
 from bridge.training.overrides import normalised
+from bridge.training.run_folder import starting
+from bridge.weights import peft_files
 
 
 def pretrain(config: Config, nproc: int | None = None, task: Callable[[Any], Any] | None = None) -> Path:
@@ -25,11 +27,22 @@ def pretrain(config: Config, nproc: int | None = None, task: Callable[[Any], Any
     Runs in this process, which may be one rank of many, or else on `nproc` new ranks. `task` makes a `Task` from the
     model's provider. A run that is told to stop early saves, and raises `Preempted`.
     """
-    config = normalised(config)
-    check_config(config, world_size(nproc))
-    config.dataset.check()
-    job = functools.partial(_train, config, task, time.time())
-    return launch_with_families(job, nproc, config.dist.distributed_timeout_minutes)
+    config = _with_adapter_start(normalised(config))
+    with starting(config.checkpoint.save):
+        check_config(config, world_size(nproc))
+        config.dataset.check()
+        job = functools.partial(_train, config, task, time.time())
+        return launch_with_families(job, nproc, config.dist.distributed_timeout_minutes)
+
+
+def _with_adapter_start(config: Config) -> Config:
+    """A `peft` adapter may be named as the checkpoint to start from."""
+    path = config.checkpoint.pretrained_checkpoint
+    if path and (Path(path).expanduser() / peft_files.CONFIG).is_file():
+        if not config.peft or config.peft.pretrained_adapter:
+            raise BridgeError(f"{path} is an adapter. To train it on, use the `lora` recipe, and name it only once.")
+        config.peft.pretrained_adapter, config.checkpoint.pretrained_checkpoint = path, None
+    return config
 
 
 def finetune(config: Config, nproc: int | None = None, task: Callable[[Any], Any] | None = None) -> Path:

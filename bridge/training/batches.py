@@ -20,13 +20,15 @@ class Progress:
 
     iteration: int = 0
     updates: int = 0  # the steps that changed the weights
+    visual_updates: int = 0  # those of them with an image
     samples: int = 0  # taken from the present data
     position: dict[str, Any] | None = None  # of the feed
+    skipped: Sequence[int] = ()
 
 
 class GlobalBatch(NamedTuple):
     samples: Sequence[Any]
-    micro_batches: Any
+    step: Any  # what `prepare` made of them
     progress: Progress  # once it has been trained on
 
 

@@ -21,7 +21,9 @@ def check_config(config: Config, ranks: int | None = None) -> None:
         require_at_least(minimum, {key: operator.attrgetter(key)(config) for key in keys.split()})
     layout.check_settings(config.model)
     optimizer, scheduler, ddp, logger = config.optimizer, config.scheduler, config.ddp, config.logger
-    profiling = config.profiling
+    profiling, model = config.profiling, config.model
+    if config.peft:
+        config.peft.check()
     require_choice("mixed_precision", config.mixed_precision or "fp32", ("bf16_mixed", "fp32"))
     require_choice(
         "scheduler.lr_decay_style", scheduler.lr_decay_style.lower(), ("cosine", "linear", "constant", "wsd")
@@ -33,6 +35,19 @@ def check_config(config: Config, ranks: int | None = None) -> None:
         [implied],
     )
     for is_wrong, message in (
+        (
+            config.peft and not (model.load_weights or config.checkpoint.pretrained_checkpoint),
+            "LoRA needs weights to adapt. Use the `lora` recipe, or set model.load_weights=true.",
+        ),
+        (
+            config.peft and model.moe_router_bias_update_rate,
+            "An adapter cannot hold a change of the router's bias. Remove model.moe_router_bias_update_rate.",
+        ),
+        (
+            config.train.exit_duration_in_mins is not None and not config.checkpoint.save,
+            "train.exit_duration_in_mins needs checkpoint.save, or running the job again would start it anew.",
+        ),
+        (not all(logger.sample_prompts), "logger.sample_prompts has an empty prompt. Remove it."),
         ((optimizer.min_lr or 0) > optimizer.lr, "optimizer.min_lr must not be above optimizer.lr."),
         (
             max(optimizer.adam_beta1, optimizer.adam_beta2, scheduler.lr_warmup_fraction) >= 1,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from bridge.data.config import DatasetConfig
 from bridge.models.config import ModelConfig
+from bridge.peft import LoRA
 
 
 @dataclass(slots=True)
@@ -100,6 +101,7 @@ class Config:
     profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
     rng: RngConfig = field(default_factory=RngConfig)
     dist: DistConfig = field(default_factory=DistConfig)
+    peft: LoRA | None = None
     mixed_precision: str | None = None  # bf16_mixed, or fp32 by default on a device without bf16 arithmetic
 
     @property

@@ -39,7 +39,7 @@ def _is_finite(values: Any) -> bool:
 def named_modules(chunk: Any) -> Iterator[tuple[str, torch.nn.Module]]:
     """With layers numbered within the whole model, not within the chunk."""
     for name, module in chunk.module.named_modules():
-        if layer := re.match(r"(.*layers)\.\d+", name):
+        if (layer := re.match(r"(.*layers)\.\d+", name)) and not name.startswith("vision_model"):
             number = chunk.module.get_submodule(layer[0]).layer_number - 1
             name = f"{layer[1]}.{number}{name[layer.end() :]}"
         yield name, module
@@ -81,8 +81,8 @@ def explain(engine: Engine, batch: GlobalBatch) -> str:
     with contextlib.ExitStack() as hooks:
         for name, module in modules:
             hooks.enter_context(module.register_forward_hook(functools.partial(watch, name)))
-        engine.begin_step(batch.progress.iteration)
-        engine.run(batch.micro_batches, forward, training=True)
+        engine.begin_step(batch.progress.iteration, batch.step.work)
+        engine.run(batch.step.micro_batches, forward, training=True)
     for name, parameter in reversed(parameters):
         check(_GRADIENT, -stage, f"the gradient of {name}", everything, getattr(parameter, "main_grad", None))
 

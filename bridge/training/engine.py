@@ -1,6 +1,7 @@
 """A built model with its optimizer and task, and the one call of Megatron-Core's schedule."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,16 +12,19 @@ from megatron.core.distributed import DistributedDataParallelConfig, finalize_mo
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from bridge.data.packing import Packer
+from bridge.layers.router import Router
+from bridge.models.built import Built
 from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider, create_provider
+from bridge.peft.factors import attach
 from bridge.runtime.device import current_device, has_fast_bf16
 from bridge.tasks.next_token import NextToken
-from bridge.tasks.task import Task, TokenLosses
+from bridge.tasks.task import Task, TokenLosses, Work
 from bridge.training.config import Config
 from bridge.training.inputs import seq_length
 from bridge.training.optimizer import Optimizer
+from bridge.weights.adapter import Adapter
 from bridge.weights.lazy import Store
-from bridge.weights.live import model_shards
 
 MakeTask = Callable[[Provider], Task]
 
@@ -30,10 +34,20 @@ class MicroBatch(NamedTuple):
     batch: Any
 
 
+class Step(NamedTuple):
+    micro_batches: list[MicroBatch]  # this rank's
+    work: Work  # all ranks'
+
+
 class Outcome(NamedTuple):
     loss_sum: float
     tokens: int
     grad_norm: float | None = None
+    balance: dict[str, Any] | None = None  # of the experts
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss_sum + (self.grad_norm or 0))
 
     @property
     def loss(self) -> float:
@@ -46,21 +60,32 @@ def provider_for(config: Config, model: Pretrained) -> Provider:
         model,
         dataclasses.replace(
             config.model,
-            hf_config={},  # `model` has them
             seq_length=seq_length(config, model),
             load_weights=config.model.load_weights or bool(config.checkpoint.pretrained_checkpoint),
         ),
         params_dtype=torch.bfloat16 if is_bf16 else torch.float32,
         seed=config.rng.seed,
+        is_adapted=config.peft is not None,
+        decoding_workers=config.dataset.num_workers,
         timeout_minutes=config.dist.distributed_timeout_minutes,
     )
 
 
 class Engine:
-    def __init__(self, config: Config, provider: Provider, weights: Store, make_task: MakeTask | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        provider: Provider,
+        weights: Store,
+        make_task: MakeTask | None = None,
+        adapter: tuple[Adapter, Store] | None = None,
+    ) -> None:
         self.provider, ddp = provider, config.ddp
         provider.initialize_model_parallel()
+        if adapter:
+            provider.register_pre_wrap_hook(lambda chunks: attach(chunks, *adapter))
         has_replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
+        has_replicas |= parallel_state.get_expert_data_parallel_world_size() > 1
         distributed, overlaps = ddp.use_distributed_optimizer and has_replicas, ddp.overlap_grad_reduce and has_replicas
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -69,9 +94,13 @@ class Engine:
             overlap_param_gather=distributed and overlaps and ddp.overlap_param_gather is not False,
         )
         self.chunks = provider.provide_distributed_model(ddp_config, weights=weights)
-        self.shards = model_shards(self.chunks, provider.source.table)
+        self.built = Built(self.chunks)
+        # What a checkpoint holds.
+        self.shards = self.built.adapter_shards() if adapter else self.built.shards()
+        self.table = adapter[0].table if adapter else provider.source.table
         self.optimizer = Optimizer(self.chunks, self.shards, config.optimizer)
-        self.optimizer.load_masters(weights)
+        self.optimizer.load_masters(adapter[1] if adapter else weights)
+        self._routers = [module for chunk in self.chunks for module in chunk.modules() if isinstance(module, Router)]
         self.task: Task = (make_task or NextToken)(provider)
 
         schedule = self.chunks[0].config
@@ -87,12 +116,13 @@ class Engine:
             **({"max_tokens": size * (provider.seq_length or 1)} if packs else {"max_samples": size}),
         )
 
-    def prepare(self, samples: Sequence[Any], task: Task | None = None) -> list[MicroBatch]:
+    def prepare(self, samples: Sequence[Any], task: Task | None = None) -> Step:
         """This rank's micro-batches of a global batch. Runs on the host alone."""
         task = task or self.task
         deal = self.packer.deal([task.size(sample) for sample in samples])
         rows = deal[parallel_state.get_data_parallel_rank()]
-        return [MicroBatch(row, task.collate([samples[place] for place in row])) for row in rows]
+        batches = [MicroBatch(row, task.collate([samples[place] for place in row])) for row in rows]
+        return Step(batches, task.work(samples))
 
     def run(
         self, micro_batches: Sequence[MicroBatch], forward: Callable[[Any, MicroBatch], Any], training: bool
@@ -126,9 +156,16 @@ class Engine:
         return outputs
 
     def forward(self, chunk: Any, micro_batch: MicroBatch) -> Any:
-        return self.task.forward(chunk, micro_batch.batch)
+        if not (balance := self.provider.balance):
+            return self.task.forward(chunk, micro_batch.batch)
+        balance.is_recording = True
+        output = self.task.forward(chunk, micro_batch.batch)
+        balance.is_recording = False
+        return output
 
-    def begin_step(self, iteration: int) -> None:
+    def begin_step(self, iteration: int, work: Work) -> None:
+        if self.provider.balance:  # the optimizer divides by the supervised tokens, and this loss is over all
+            self.provider.balance.reset(work.supervised / work.tokens)
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
@@ -145,13 +182,17 @@ class Engine:
         dist.all_reduce(totals)
         return totals
 
-    def train_step(self, iteration: int, micro_batches: Sequence[MicroBatch], lr: float) -> Outcome:
-        self.begin_step(iteration)
-        totals = self.totals(self.run(micro_batches, self.forward, training=True))
-        norm = self.optimizer.step(lr, *totals)
+    def train_step(self, iteration: int, step: Step, lr: float) -> Outcome:
+        self.begin_step(iteration, step.work)
+        totals = self.totals(self.run(step.micro_batches, self.forward, training=True))
+        norm = self.optimizer.step(lr, totals[0], totals[1], step.work.has_visuals)
         loss_sum, tokens = totals.tolist()
-        return Outcome(loss_sum, int(tokens), norm.item())
+        outcome = Outcome(loss_sum, int(tokens), norm.item())
+        if balance := self.provider.balance:
+            updates = outcome.is_finite and tokens > 0
+            outcome = outcome._replace(balance=balance.finish(self._routers, step.work.tokens, updates))
+        return outcome
 
-    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Outcome:
-        loss_sum, tokens = self.totals(self.run(micro_batches, self.forward, training=False)).tolist()
+    def evaluate(self, step: Step) -> Outcome:
+        loss_sum, tokens = self.totals(self.run(step.micro_batches, self.forward, training=False)).tolist()
         return Outcome(loss_sum, int(tokens))

@@ -4,18 +4,17 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError, Preempted
-from bridge.models.conversion import export_live
 from bridge.runtime.device import current_device, peak_memory_gb, peak_tflops
+from bridge.tasks.task import Work
 from bridge.training import run_folder
 from bridge.training.answers import answer_prompts
 from bridge.training.batches import Progress, global_batches
@@ -58,8 +57,8 @@ class Loop:
                 log.info(f"Skipped step {iteration}.")
             else:
                 with self._profiling(iteration):
-                    outcome = engine.train_step(iteration, batch.micro_batches, lr)
-                if not math.isfinite(outcome.loss_sum + (outcome.grad_norm or 0)):
+                    outcome = engine.train_step(iteration, batch.step, lr)
+                if not outcome.is_finite:
                     cause = explain(engine, batch)
                     self._save(progress, rolling=True, wait=True)
                     raise BridgeError(
@@ -68,14 +67,19 @@ class Loop:
                         f"checkpoint.save={self.folder} "
                         f"'train.skip_iterations={[*config.train.skip_iterations, iteration]}'."
                     )
-            updates = progress.updates + bool(outcome and outcome.tokens)
-            progress = dataclasses.replace(batch.progress, updates=updates)
+            is_update = bool(outcome and outcome.tokens)
+            progress = dataclasses.replace(
+                batch.progress,
+                updates=progress.updates + is_update,
+                visual_updates=progress.visual_updates + (is_update and batch.step.work.has_visuals),
+                skipped=progress.skipped if outcome else [*progress.skipped, iteration],
+            )
             seconds = time.perf_counter() - clock
             stops, is_stale, memory = _highest(self.must_stop(), self.saver.is_stale(seconds), peak_memory_gb())
 
             self.metrics.advance(seconds)
             if outcome and _is_due(iteration, config.logger.log_interval, last):
-                self._record("train", iteration, outcome, lr, self._work(batch.samples), seconds, memory)
+                self._record("train", iteration, outcome, lr, batch.step.work, seconds, memory)
             if _is_due(iteration, config.train.eval_interval, last):
                 self._validate(iteration, memory)
             is_lasting = _is_due(iteration, config.checkpoint.save_interval, last)
@@ -88,11 +92,12 @@ class Loop:
                 raise Preempted
             clock = time.perf_counter()
 
-        export_live(engine.chunks, engine.provider.source, assets, self.folder / run_folder.EXPORT, overwrite=True)
+        export = engine.built.save_adapter if config.peft else engine.built.save_hf
+        export(self.folder / run_folder.EXPORT, True, assets)
         run_folder.set_status(self.folder, "finished")
         if config.logger.sample_prompts:
             log.info(f"After training:{answer_prompts(engine, config)}")
-        log.info(f"Finished. The model is in {self.folder / run_folder.EXPORT}.")
+        log.info(f"Finished. The result is in {self.folder / run_folder.EXPORT}.")
 
     def _save(self, progress: Progress, rolling: bool, wait: bool) -> None:
         self.metrics.sync()
@@ -104,14 +109,11 @@ class Loop:
             return
         clock, totals = time.perf_counter(), []
         for start in starts:
-            batch = [samples[index] for index in range(start, min(start + size, len(samples)))]
-            totals.append((*self.engine.evaluate(self.engine.prepare(batch))[:2], *self._work(batch)))
+            step = self.engine.prepare([samples[index] for index in range(start, min(start + size, len(samples)))])
+            totals.append((*self.engine.evaluate(step)[:2], step.work.tokens, step.work.forward_flops))
         loss_sum, tokens, real_tokens, flops = map(sum, zip(*totals, strict=True))
-        seconds = time.perf_counter() - clock
-        self._record("validation", iteration, Outcome(loss_sum, tokens), None, (real_tokens, flops), seconds, memory)
-
-    def _work(self, samples: Sequence[Any]) -> tuple[int, float]:
-        return sum(map(self.engine.task.size, samples)), self.engine.task.flops(samples)
+        work, seconds = Work(real_tokens, tokens, flops, 0), time.perf_counter() - clock
+        self._record("validation", iteration, Outcome(loss_sum, tokens), None, work, seconds, memory)
 
     def _record(
         self,
@@ -119,12 +121,11 @@ class Loop:
         iteration: int,
         outcome: Outcome,
         lr: float | None,
-        work: tuple[int, float],
+        work: Work,
         seconds: float,
         memory: float,
     ) -> None:
-        real_tokens, forward_flops = work
-        tflops = forward_flops * (3 if split == "train" else 1) / seconds / dist.get_world_size() / 1e12
+        tflops = (work.forward_flops + work.backward_flops) / seconds / dist.get_world_size() / 1e12
         self.metrics.write(
             {
                 "split": split,
@@ -134,10 +135,11 @@ class Loop:
                 "lr": lr,
                 "tokens": outcome.tokens,
                 "seconds": seconds,
-                "tokens_per_second": real_tokens / seconds,
+                "tokens_per_second": work.tokens / seconds,
                 "tflops": tflops,
                 "mfu": tflops / peak_tflops(self.engine.provider.params_dtype),
                 "memory_gb": memory,
+                **(outcome.balance or {}),
             }
         )
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from tqdm import tqdm
 
+from bridge.errors import BridgeError
 from bridge.training.config import Config
 from bridge.training.run_folder import METRICS
 from bridge.weights.output import replace_file
@@ -119,14 +120,18 @@ def _wandb(folder: Path, config: Config) -> Iterator[Callable[[dict[str, float],
 
     if not (identifier := folder / "wandb_id").exists():  # a resumed run goes on in the same W&B run
         replace_file(identifier, secrets.token_hex(8).encode())
-    with wandb.init(
-        project=config.logger.wandb_project,
-        entity=config.logger.wandb_entity,
-        name=config.logger.wandb_exp_name,
-        id=identifier.read_text(),
-        resume="allow",
-        dir=folder,
-        config=dataclasses.asdict(config),
-    ) as run:
+    try:
+        run = wandb.init(
+            project=config.logger.wandb_project,
+            entity=config.logger.wandb_entity,
+            name=config.logger.wandb_exp_name,
+            id=identifier.read_text(),
+            resume="allow",
+            dir=folder,
+            config=dataclasses.asdict(config),
+        )
+    except wandb.Error as error:
+        raise BridgeError(f"Weights & Biases did not start: {error} Log in, or set WANDB_MODE=offline.") from None
+    with run:
         run.define_metric("*", step_metric="iteration")
         yield lambda values, iteration: run.log(values | {"iteration": iteration})

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import optimizer as megatron
 
+from bridge.errors import BridgeError
 from bridge.runtime import cpu
 from bridge.runtime.device import current_device
 from bridge.training.config import OptimizerConfig
@@ -47,6 +48,7 @@ class Optimizer:
                 self._masters[parameter] = begin, master
                 state = {name: torch.zeros_like(master) for name in _MOMENTS}
                 self._state[master] = part.optimizer.state[master] = state | {"step": master.new_zeros(())}
+        self._visual = {master for owner, (_, master) in self._masters.items() if hasattr(owner, "is_visual")}
 
     def _masters_of(self, part: Any) -> Iterator[tuple[torch.Tensor, int, torch.Tensor]]:
         """Each parameter, and the fp32 values that this rank updates: its flattened elements from some index on."""
@@ -62,7 +64,7 @@ class Optimizer:
                     yield parameter, 0, master
 
     @torch.no_grad()
-    def step(self, lr: float, loss_sum: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    def step(self, lr: float, loss_sum: torch.Tensor, count: torch.Tensor, has_visuals: bool) -> torch.Tensor:
         """Divide the summed gradients by `count`, clip them and update. Returns the norm before clipping.
 
         Nothing changes if no token counts, or if the loss or any gradient is not finite.
@@ -72,6 +74,8 @@ class Optimizer:
         norm = self._gradient_norm() / count.clamp(min=1)
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1.0
         is_void = ~(norm.isfinite() & loss_sum.isfinite() & (count > 0))
+        for master in [] if has_visuals else self._visual:
+            master.grad = None  # as in torch, a part that took no part neither decays nor coasts
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 group["lr"] = lr
@@ -120,7 +124,13 @@ class Optimizer:
             shards = self._shards_of("", lambda master: master)
             read_shards([shard for shard in shards if weights[shard.key].dtype != self._dtype], weights)
 
-    def load_moments(self, checkpoint: Store, updates: int) -> None:
-        read_shards([shard for shard in self.state_shards() if not shard.key.startswith(MASTER)], checkpoint)
-        for state in self._state.values():
-            state["step"].fill_(updates)
+    def load_moments(self, checkpoint: Store, updates: int, visual_updates: int) -> None:
+        shards = [shard for shard in self.state_shards() if not shard.key.startswith(MASTER)]
+        if any(shard.key not in checkpoint for shard in shards):
+            raise BridgeError(
+                "The checkpoint has no optimizer state for parts that now train. Start a new run from its weights, "
+                "with --pretrained-checkpoint."
+            )
+        read_shards(shards, checkpoint)
+        for master, state in self._state.items():
+            state["step"].fill_(visual_updates if master in self._visual else updates)

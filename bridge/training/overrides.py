@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bridge.errors import BridgeError, did_you_mean
+from bridge.peft import LoRA
 from bridge.training.config import Config
 
 # Other names for a value that is stored once.
@@ -24,18 +25,18 @@ ALIASES = {
 }
 
 
-def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, Mapping) and value:
-            yield from _leaves(value, f"{prefix}{name}.")
+            yield from leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
 def _types(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for entry in dataclasses.fields(section):
-        if dataclasses.is_dataclass(entry.type):
-            yield from _types(entry.type, f"{entry.name}.")
+        if dataclasses.is_dataclass(kind := LoRA if entry.name == "peft" else entry.type):
+            yield from _types(kind, f"{entry.name}.")
         else:
             yield prefix + entry.name, entry.type
 
@@ -52,9 +53,14 @@ def set_key(config: Config, key: str, value: Any) -> None:
             entries = entries.setdefault(section, {})
         entries[name] = value
         return
+    if key == "peft" and value is None:
+        config.peft = None
+        return
     if key not in KEYS:
         same_name = [known for known in KEYS if known.split(".")[-1] == name]
         raise BridgeError(f"{key} is not a setting. {did_you_mean(key, same_name or [*KEYS, *ALIASES])}")
+    if sections == ["peft"] and config.peft is None:
+        config.peft = LoRA()
     setattr(getattr(config, sections[0]) if sections else config, name, _converted(key, value))
 
 
@@ -90,7 +96,7 @@ def apply_override(config: Config, override: str) -> None:
             value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
         except (yaml.YAMLError, OmegaConfBaseException):
             raise BridgeError(f"The value of {key} cannot be read: {text!r}. Write a list as [a,b].") from None
-    for leaf, leaf_value in _leaves({key: value}):
+    for leaf, leaf_value in leaves({key: value}):
         set_key(config, leaf, leaf_value)
 
 
@@ -102,9 +108,9 @@ def apply_yaml(config: Config, path: Path) -> None:
         raise BridgeError(f"{path} cannot be read as YAML: {error}") from None
     if not isinstance(values, dict):
         raise BridgeError(f"{path} should hold sections of settings, such as `train: {{train_iters: 10}}`.")
-    for key, value in _leaves(values):
+    for key, value in leaves(values):
         is_empty_section = value in (None, {}) and any(known.startswith(f"{key}.") for known in KEYS)
-        if not is_empty_section:
+        if not is_empty_section or (key, value) == ("peft", None):
             set_key(config, key, value)
 
 
@@ -117,5 +123,6 @@ def normalised(config: Config) -> Config:
     result = Config()
     for key in KEYS:
         section, _, name = key.rpartition(".")
-        set_key(result, key, getattr(getattr(config, section) if section else config, name))
+        if holder := getattr(config, section) if section else config:
+            set_key(result, key, getattr(holder, name))
     return result

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, Preempted
 from bridge.runtime import world
 from bridge.training.config import Config
 from bridge.training.overrides import to_yaml
@@ -39,10 +39,11 @@ def claim(save: str | None) -> Iterator[Path]:
         def lock() -> Path:
             try:
                 folder = Path(save).expanduser() if save else _new_folder()
-                if not save or not folder.exists():
-                    stack.callback(_remove_if_unused, folder)
+                is_new = not save or not folder.exists()
                 _refuse_foreign(folder)
                 stack.enter_context(exclusive(folder))
+                if is_new:
+                    stack.callback(_remove_if_unused, folder)
             except OSError as error:
                 raise BridgeError(f"The run's folder cannot be written: {error}. Change checkpoint.save.") from None
             return folder
@@ -110,4 +111,24 @@ def running(folder: Path, config: Config) -> Iterator[None]:
     except Exception:
         with contextlib.suppress(OSError):  # a full disk may be the cause
             (folder / STATUS).write_text("failed\n")
+        raise
+
+
+@contextlib.contextmanager
+def starting(save: str | None) -> Iterator[None]:
+    """Takes `preempted` away at once, so that a job that now fails, however early, is not requeued for ever."""
+
+    def change(old: str, new: str) -> None:
+        with contextlib.suppress(OSError):
+            if save and (path := Path(save).expanduser() / STATUS).read_text() == f"{old}\n":
+                path.write_text(f"{new}\n")
+
+    change("preempted", "starting")
+    try:
+        yield
+    except Preempted:
+        change("starting", "preempted")
+        raise
+    except Exception:
+        change("starting", "failed")
         raise

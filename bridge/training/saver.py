@@ -16,6 +16,7 @@ from bridge.training.config import CheckpointConfig
 from bridge.training.engine import Engine
 from bridge.training.optimizer import STATE_PREFIXES
 from bridge.training.run_folder import PARTIAL_PREFIX
+from bridge.training.start import WEIGHTS
 from bridge.weights.checkpoint import point_trackers_at, read_manifest, write_description
 from bridge.weights.live import host_copies, settle, write_shards
 from bridge.weights.megatron_files import Record, iteration_name, iterations_in, write_metadata
@@ -31,14 +32,18 @@ class Saver:
         assets: Mapping[str, bytes],
         identity: Mapping[str, Any],
     ) -> None:
-        self._folder, self._config, self._engine, self._assets, self._identity = (
-            folder,
-            config,
-            engine,
-            assets,
-            identity,
-        )
-        self._shards, self._table = [*engine.shards, *engine.optimizer.state_shards()], engine.provider.source.table
+        self._folder, self._config, self._engine = folder, config, engine
+        self._assets, self._identity = assets, identity
+        self._shards, self._table = [*engine.shards, *engine.optimizer.state_shards()], engine.table
+        source = engine.provider.source
+        self._about: dict[str, Any] = {"hf_spelling": source.spelling}
+        if adapter := engine.built.adapter:
+            self._about["adapter"] = {
+                "settings": dataclasses.asdict(adapter.settings),
+                "pairs": list(adapter.pairs),
+                "base": source.reference(),
+                "base_digest": identity[WEIGHTS],
+            }
         self._shapes = {
             prefix + key: shape
             for key, shape in self._table.megatron_shapes.items()
@@ -81,7 +86,7 @@ class Saver:
 
         def commit(records: list[Record]) -> None:
             write_metadata(draft, records, self._shapes, self._table, progress.iteration)
-            manifest = {"rolling": rolling, "training": training}
+            manifest = {"rolling": rolling, "training": training, **self._about}
             write_description(draft, self._assets, manifest, progress.iteration, progress.samples)
             sync_tree(draft)
             draft.rename(final)
@@ -91,7 +96,7 @@ class Saver:
             write_shards(draft, chunks, self._group, commit)
         except BridgeError as error:
             raise BridgeError(
-                f"{error} Earlier checkpoints are intact. Make room, and the same command resumes from the newest."
+                f"{error} Earlier checkpoints are intact. Make room, and run again with checkpoint.save={self._folder}."
             ) from None
         self._write_seconds = time.monotonic() - self._snapshot_time
 

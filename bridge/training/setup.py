@@ -24,7 +24,11 @@ from bridge.training.loop import Loop
 from bridge.training.metrics import Metrics, log, log_to_console
 from bridge.training.saver import Saver, tidy
 from bridge.training.start import Start, find_start, read_checkpoint
+from bridge.weights.adapter import Adapter
+from bridge.weights.lazy import Store
 from bridge.weights.megatron_files import iteration_name, iterations_in
+from bridge.weights.peft_files import CONFIG
+from bridge.weights.table import Table
 
 
 def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
@@ -40,25 +44,23 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
         folder = stack.enter_context(run_folder.claim(config.checkpoint.save))
         start = world.from_first_rank(lambda: find_start(config, provider, corpus, folder))
         first, last, export = start.progress.iteration, start.last_iteration, folder / run_folder.EXPORT
-        if first == last and world.from_first_rank((export / "config.json").exists):
+        is_exported = world.from_first_rank(lambda: any(map(Path.exists, (export / "config.json", export / CONFIG))))
+        if first == last and is_exported:
             run_folder.set_status(folder, "finished")
-            log.info(f"This run finished at step {last}. Its model is in {export}.")
+            log.info(f"This run finished at step {last}. Its result is in {export}.")
             return folder
-        if (config.train.eval_interval or math.inf) <= last and config.train.eval_iters != 0 and not corpus.validation:
-            raise BridgeError(
-                "train.eval_interval is set, but there is no validation data. Set dataset.validation_path or "
-                "dataset.validation_fraction."
-            )
-        _prove_folder(config, provider, start, folder)
+        _refuse_idle_keys(config, corpus, last)
+        adapter = world.first_rank_first(lambda: config.peft and config.peft.plan(model.table, config.rng.seed))
+        _prove_folder(config, provider, start, folder, adapter[0].table if adapter else model.table)
 
-        engine = _build_engine(config, provider, start, make_task)
+        engine = _build_engine(config, provider, start, make_task, adapter)
         assets = model.assets(provider.params_dtype)
         if config.dataset.chat_template:
             assets["chat_template.jinja"] = read_chat_template(config.dataset.chat_template).encode()
         stack.enter_context(run_folder.running(folder, config))
         if dist.get_rank() == 0:
             tidy(folder, config.checkpoint.most_recent_k)
-            if (export / "config.json").exists():  # the run was finished, and now goes on
+            if is_exported:  # the run was finished, and now goes on
                 export.rename(export.with_name(f"{export.name}_{iteration_name(first)}"))
         _announce(config, provider, corpus, start, folder)
 
@@ -74,8 +76,20 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
         return folder
 
 
-def _prove_folder(config: Config, provider: Provider, start: Start, folder: Path) -> None:
-    parameters = sum(map(math.prod, provider.source.table.megatron_shapes.values()))
+def _refuse_idle_keys(config: Config, corpus: Corpus, last: int) -> None:
+    train = config.train
+    wants_validation = train.eval_iters or ((train.eval_interval or math.inf) <= last and train.eval_iters is None)
+    if wants_validation and not corpus.validation:
+        raise BridgeError(
+            "train.eval_interval or train.eval_iters is set, but there is no validation data. Set "
+            "dataset.validation_path or dataset.validation_fraction."
+        )
+    if (config.profiling.profile_step_start or 0) > last:
+        raise BridgeError(f"profiling.profile_step_start is past the run's last step, {last}. Lower it.")
+
+
+def _prove_folder(config: Config, provider: Provider, start: Start, folder: Path, saved: Table) -> None:
+    parameters = sum(map(math.prod, saved.megatron_shapes.values()))
     width, settings = provider.params_dtype.itemsize, config.checkpoint
     first, last = start.progress.iteration, start.last_iteration
     saves = 1 + (
@@ -95,12 +109,19 @@ def _prove_folder(config: Config, provider: Provider, start: Start, folder: Path
     run_folder.prove_usable(folder, checkpoints * size + parameters * width, advice)
 
 
-def _build_engine(config: Config, provider: Provider, start: Start, make_task: MakeTask | None) -> Engine:
+def _build_engine(
+    config: Config, provider: Provider, start: Start, make_task: MakeTask | None, adapter: tuple[Adapter, Store] | None
+) -> Engine:
     if not start.checkpoint:
-        return Engine(config, provider, world.first_rank_first(provider.starting_weights), make_task)
-    weights, tensors = read_checkpoint(start.checkpoint, provider.source)
-    engine = Engine(config, provider, weights, make_task)
-    engine.optimizer.load_moments(tensors, start.progress.updates)
+        return Engine(config, provider, world.first_rank_first(provider.starting_weights), make_task, adapter)
+    saved, tensors = read_checkpoint(start.checkpoint)
+    if adapter:
+        adapter[0].table.check_megatron(saved, start.checkpoint)
+        weights, adapter = world.first_rank_first(provider.starting_weights), (adapter[0], saved)
+    else:
+        weights = provider.source.checkpoint_weights(start.checkpoint, saved)
+    engine = Engine(config, provider, weights, make_task, adapter)
+    engine.optimizer.load_moments(tensors, start.progress.updates, start.progress.visual_updates)
     dist.barrier(world.host_group())
     return engine
 
@@ -113,11 +134,13 @@ def _announce(config: Config, provider: Provider, corpus: Corpus, start: Start, 
         f"{str(provider.params_dtype).removeprefix('torch.')} "
         f"on {dist.get_world_size()} {current_device().type} rank(s): "
         f"TP {provider.tensor_model_parallel_size}, CP {provider.context_parallel_size}, "
-        f"PP {provider.pipeline_model_parallel_size}, DP {dist.get_world_size() // provider.ranks_per_replica}."
+        f"PP {provider.pipeline_model_parallel_size}, DP {dist.get_world_size() // provider.ranks_per_replica}"
+        + (f", EP {provider.expert_model_parallel_size}." if provider.balance else ".")
     )
     epoch = f", of {corpus.epoch_size:,} in an epoch" if corpus.epoch_size else ""
     log.info(f"{start.last_iteration:,} steps of {config.train.global_batch_size} samples{epoch}. Writing to {folder}.")
     if start.checkpoint:
         log.info(f"Resumed from step {start.progress.iteration} ({start.checkpoint}).")
     if start.changes:
-        log.warning(f"Going on with a change in: {'; '.join(start.changes)}.")
+        restart = " The data starts from its beginning." * (not start.progress.samples)
+        log.warning(f"Going on with a change in: {'; '.join(start.changes)}.{restart}")

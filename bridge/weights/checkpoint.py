@@ -1,7 +1,10 @@
 """What a checkpoint holds beside its tensors: Bridge's manifest, and the files that Megatron's trainers look for."""
 
+import hashlib
 import io
 import json
+import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +12,12 @@ from typing import Any
 import torch
 
 from bridge.errors import BridgeError
+from bridge.weights.files import as_bytes
 from bridge.weights.hf_files import read_json
-from bridge.weights.lazy import Store
+from bridge.weights.lazy import Box, Store, windows
 from bridge.weights.megatron_files import STATE_TRACKER, TEXT_TRACKER, read_megatron_files
 from bridge.weights.output import replace_file, write_files
+from bridge.weights.table import CARRIED_PREFIX, Table
 
 FORMAT_VERSION = 1
 MANIFEST = "bridge.json"
@@ -42,6 +47,33 @@ def read_manifest(iteration: Path) -> dict[str, Any]:
 def read_model_tensors(iteration: Path) -> Store:
     store = read_megatron_files(iteration)
     return {key: tensor for key, tensor in store.items() if OPTIMIZER_PREFIX not in key}
+
+
+def digest(weights: Store, table: Table) -> str:
+    """Tells models of one shape apart by values from all over them, whatever form they are stored in."""
+    summary, rules = hashlib.sha256(), [rule for rule in table.rules if CARRIED_PREFIX not in rule.key]
+    for rule in rules[:: 1 + len(rules) // 2048]:
+        place = tuple(index for index, _ in rule.stack)
+        start, shape = next(windows(table.megatron_shapes[rule.key][len(place) :], 1024))
+        summary.update(as_bytes(weights[rule.key].window(Box(place + start, (1,) * len(place) + shape))))
+    return summary.hexdigest()[:16]
+
+
+def check_padding(iteration: Path, store: Store, table: Table) -> None:
+    """Rows past the config's vocabulary are dropped, so they must be another writer's padding and not added tokens."""
+    key = next(rule.key for rule in table.rules if rule.vocabulary)
+    stored, size = store[key].shape[0], table.megatron_shapes[key][0]
+    if stored == size:
+        return
+    is_rounded = any(size + -size % (unit * ranks) == stored for unit in (1, 64, 128) for ranks in range(1, 65))
+    settings = path.read_text() if (path := iteration / "run_config.yaml").is_file() else ""
+    declared = re.search(r"^  vocab_size: (\d+)$", settings, re.MULTILINE)  # Megatron-Bridge's, before its padding
+    if not is_rounded or (declared and int(declared[1]) > size):
+        raise BridgeError(
+            f"{store[key].origin} has {stored} rows, which is not the config's vocabulary of {size} with padding. "
+            "Use a config with the vocab_size that it was trained with."
+        )
+    logging.getLogger("bridge").warning(f"Took the last {stored - size} of {stored} vocabulary rows for padding.")
 
 
 def write_description(

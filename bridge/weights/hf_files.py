@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,8 @@ def file_in(folder: Path, name: str, listed_by: Path) -> Path:
     return folder / name
 
 
-def weight_files(folder: Path) -> list[Path]:
-    for name in WEIGHT_FILES:
+def weight_files(folder: Path, names: Collection[str] = WEIGHT_FILES) -> list[Path]:
+    for name in names:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
@@ -75,9 +75,9 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def read_hf_files(folder: Path) -> Store:
-    if not (paths := weight_files(folder)):
-        raise BridgeError(f"{folder} holds no weights: expected {' or '.join(WEIGHT_FILES)}, whole or in shards.")
+def read_hf_files(folder: Path, names: Collection[str] = WEIGHT_FILES) -> Store:
+    if not (paths := weight_files(folder, names)):
+        raise BridgeError(f"{folder} holds no weights: expected {' or '.join(names)}, whole or in shards.")
     store: Store = {}
     for path in paths:
         refuse_lfs_pointer(path)
@@ -122,19 +122,19 @@ def _index_pickle(path: Path) -> Iterator[tuple[str, Shape, FileTensor]]:
 class SafetensorsWriter:
     """Lays out the files first, so that any thread can then write any window."""
 
-    def __init__(self, folder: Path, store: Store) -> None:
+    def __init__(self, folder: Path, store: Store, single_file: str | None = None) -> None:
         shards: list[list[str]] = []
-        room = 0
+        room = 0.0
         for name, tensor in store.items():
             if tensor.nbytes > room:
                 shards.append([])
-                room = SHARD_BYTES
+                room = math.inf if single_file else SHARD_BYTES
             shards[-1].append(name)
             room -= tensor.nbytes
         self._places: dict[str, tuple[Path, int]] = {}
         for number, names in enumerate(shards, start=1):
             suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-            self._lay_out(folder / f"model{suffix}.safetensors", {name: store[name] for name in names})
+            self._lay_out(folder / (single_file or f"model{suffix}.safetensors"), {name: store[name] for name in names})
         if len(shards) > 1:
             index = {
                 "metadata": {"total_size": sum(tensor.nbytes for tensor in store.values())},

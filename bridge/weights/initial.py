@@ -2,34 +2,42 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
-from bridge.weights.lazy import Box, LazyTensor, Piece, Shape, Store
+from bridge.weights.lazy import Box, LazyTensor, Piece, Shape, Store, windows
 
-_BLOCK_ROWS = 256
+Draw = Callable[..., torch.Tensor]  # fills a tensor from a generator
+_BLOCK = 2**19  # elements that share a seed
 
 
 def _constant(value: float, box: Box, out: torch.Tensor) -> None:
     out.fill_(value)
 
 
-def _normal(identity: str, shape: Shape, std: float, box: Box, out: torch.Tensor) -> None:
+def _random(identity: str, shape: Shape, draw: Draw, box: Box, out: torch.Tensor) -> None:
     seed = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7])
     generator = torch.Generator(out.device).manual_seed(seed)
-    out.copy_(torch.empty(shape, device=out.device).normal_(0, std, generator=generator)[box.slices])
+    out.copy_(draw(torch.empty(shape, device=out.device), generator=generator)[box.slices])
+
+
+def constant(name: str, shape: Shape, value: float) -> LazyTensor:
+    return LazyTensor(shape, torch.float32, name, [Piece(Box.whole(shape), functools.partial(_constant, value))])
+
+
+def random(name: str, shape: Shape, seed: int, draw: Draw) -> LazyTensor:
+    boxes = windows(shape, _BLOCK)
+    pieces = [Piece(box, functools.partial(_random, f"{seed} {name} {box.start}", box.shape, draw)) for box in boxes]
+    return LazyTensor(shape, torch.float32, name, pieces)
 
 
 def initial_weights(shapes: Mapping[str, Shape], seed: int, std: float) -> Store:
     """As `transformers` starts a model: normal matrices, unit norms and zero biases."""
-    store = {}
-    for name, shape in shapes.items():
-        if len(shape) == 1:
-            pieces = [Piece(Box.whole(shape), functools.partial(_constant, 0.0 if name.endswith("bias") else 1.0))]
-        else:
-            starts = [(row, *(0,) * (len(shape) - 1)) for row in range(0, shape[0], _BLOCK_ROWS)]
-            boxes = [Box(start, (min(_BLOCK_ROWS, shape[0] - start[0]), *shape[1:])) for start in starts]
-            pieces = [Piece(b, functools.partial(_normal, f"{seed} {name} {b.start}", b.shape, std)) for b in boxes]
-        store[name] = LazyTensor(shape, torch.float32, name, pieces)
-    return store
+    normal = functools.partial(torch.Tensor.normal_, mean=0, std=std)
+    return {
+        name: constant(name, shape, float(name.endswith("weight")))
+        if len(shape) == 1 and name.endswith(("weight", "bias"))
+        else random(name, shape, seed, normal)
+        for name, shape in shapes.items()
+    }

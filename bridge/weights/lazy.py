@@ -77,7 +77,7 @@ def flat_range_boxes(shape: Shape, begin: int, end: int) -> Iterator[Box]:
 
 class Piece(NamedTuple):
     box: Box
-    read: Callable[[Box, torch.Tensor], None]  # fills the tensor from a box in the piece's own coordinates
+    read: Callable[[Box, torch.Tensor], object]  # fills the tensor from a box in the piece's own coordinates
 
 
 @dataclass
@@ -105,6 +105,20 @@ class LazyTensor:
         for piece, overlap in overlaps:
             piece.read(overlap.within(piece.box), out[overlap.within(box).slices])
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor, origin: str) -> "LazyTensor":
+        piece = Piece(Box.whole(tensor.shape), lambda box, out: out.copy_(tensor[box.slices]))
+        return cls(tuple(tensor.shape), tensor.dtype, origin, [piece])
+
+    def derived(self, read: Callable[[Box, torch.Tensor], object], dtype: torch.dtype | None = None) -> "LazyTensor":
+        """One of the same shape, whose values `read` computes."""
+        return LazyTensor(self.shape, dtype or self.dtype, self.origin, [Piece(Box.whole(self.shape), read)])
+
+    def window(self, box: Box) -> torch.Tensor:
+        """In fp32."""
+        self.read(box, values := torch.empty(box.shape))
+        return values
+
     def load(self) -> torch.Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype)
         self.read(Box.whole(self.shape), tensor)
@@ -112,3 +126,8 @@ class LazyTensor:
 
 
 Store = dict[str, LazyTensor]
+
+
+def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    boxes = windows(first.shape, WINDOW_BYTES // 4)
+    return first.shape == second.shape and all(torch.equal(first.window(box), second.window(box)) for box in boxes)

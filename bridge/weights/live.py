@@ -33,6 +33,10 @@ class Shard(NamedTuple):
     def is_main(self) -> bool:
         return not any(self.replica)
 
+    @property
+    def is_expert(self) -> bool:
+        return not getattr(self.owner, "allreduce", True)
+
     def of_flat_range(self, begin: int, values: torch.Tensor) -> Iterator["Shard"]:
         """This shard's part of `values`, which stand for the owner's flattened elements from `begin` on."""
         first = int(self.data.storage_offset() - self.owner.storage_offset())
@@ -53,8 +57,8 @@ def model_shards(chunks: Sequence[Any], table: Table) -> list[Shard]:
     padded = {rule.key for rule in table.rules if rule.vocabulary}
     shards = []
     for chunk in chunks:
-        for entry in unwrapped(chunk).sharded_state_dict().values():
-            if not hasattr(entry, "flattened_range"):  # an `_extra_state` object
+        for name, entry in unwrapped(chunk).sharded_state_dict().items():
+            if name.endswith("_extra_state") or ".adapter." in name:  # an adapter has shards of its own
                 continue
             for part in entry.build() if hasattr(entry, "build_fn") else [entry]:
                 shape = table.megatron_shapes.get(part.key)
@@ -89,8 +93,8 @@ def load_shards(shards: Sequence[Shard], store: Store, replicas: dist.ProcessGro
         readers[owner] = bytes_read.index(min(bytes_read))
         bytes_read[readers[owner]] += owner.nbytes
     read_shards([shard for shard in shards if readers[shard.owner] == replicas.rank()], store)
+    dist.barrier(world.host_group())  # a slow disk must not run into the collectives' time limit
     if replicas.size() > 1:
-        dist.barrier(world.host_group())  # a slow disk must not run into the collectives' time limit
         for owner, reader in readers.items():
             dist.broadcast(owner.detach(), group=replicas, group_src=reader)
 
@@ -148,7 +152,8 @@ class Gatherer:
         for (rank, dtype), requests in self._pending.items():
             sizes = [box.numel for _, box, _ in requests]
             if rank == dist.get_rank():
-                bucket = torch.cat([self._mine[index].data[box.slices].flatten() for index, box, _ in requests])
+                parts = [self._mine[index].data[box.slices].flatten() for index, box, _ in requests]
+                bucket = torch.cat([part.to(current_device()) for part in parts])
             else:
                 bucket = torch.empty(sum(sizes), dtype=dtype, device=current_device())
             dist.broadcast(bucket, src=rank)

@@ -65,7 +65,7 @@ def refuse_existing(folder: Path, overwrite: bool) -> None:
 def staged(folder: Path, overwrite: bool, owned: Sequence[str]) -> Iterator[Path]:
     """Yield a hidden folder to write to, and move its content into `folder` once all of it is on disk.
 
-    Entries that match `owned` are replaced, and any others stay. The first pattern is the file that makes readers
+    Entries that it writes or that match `owned` go, and any others stay. The first pattern is the file that makes readers
     take the folder for a model, so it leaves first and arrives last.
     """
     refuse_existing(folder, overwrite)
@@ -78,10 +78,11 @@ def staged(folder: Path, overwrite: bool, owned: Sequence[str]) -> Iterator[Path
             yield staging
             sync_tree(staging)
             arriving = sorted(staging.iterdir(), key=lambda path: path.match(owned[0]))
-            for path in [path for pattern in owned for path in folder.glob(pattern)]:
+            leaving = [path for pattern in owned for path in folder.glob(pattern)]
+            for path in leaving + [folder / path.name for path in arriving]:
                 replaced.mkdir(exist_ok=True)
                 shutil.rmtree(replaced / path.name, ignore_errors=True)
-                with contextlib.suppress(FileNotFoundError):  # two patterns matched it
+                with contextlib.suppress(FileNotFoundError):  # it has left already, or was never there
                     path.replace(replaced / path.name)
             for path in arriving:
                 path.replace(folder / path.name)

@@ -35,6 +35,9 @@ class Rule(NamedTuple):
     groups: int = 1
     stack: Sequence[tuple[int, int]] = ()  # (index, count) along leading axes of layers or experts
     vocabulary: bool = False  # other writers pad its rows
+    dtype: torch.dtype | None = None  # Megatron's, if it is not the model's
+    adaptable: bool = False  # a linear of the language model's layers
+    experts: str = ""  # for a routed expert, the parameter that `transformers` holds them all in
 
 
 class _Range(NamedTuple):
@@ -42,13 +45,13 @@ class _Range(NamedTuple):
     box: Box
 
 
-class _Copy(NamedTuple):
+class Copy(NamedTuple):
     target: _Range
     source: _Range
     axes: int  # the trailing axes that both sides share
     transposed: bool
 
-    def reversed(self) -> "_Copy":
+    def reversed(self) -> "Copy":
         return self._replace(target=self.source, source=self.target)
 
     def read(self, tensor: LazyTensor, box: Box, out: torch.Tensor) -> None:
@@ -65,7 +68,7 @@ def _swapped(values: Shape, swap: bool) -> Shape:
     return (*values[:-2], values[-1], values[-2]) if swap else values
 
 
-def _copies(rule: Rule) -> Iterator[_Copy]:
+def copies_of(rule: Rule) -> Iterator[Copy]:
     stack, row = tuple(index for index, _ in rule.stack), 0
     for group in range(rule.groups):
         for part in rule.parts:
@@ -75,7 +78,7 @@ def _copies(rule: Rule) -> Iterator[_Copy]:
             start = (*part.leading, rows.start + group * shape[0], *zeros)
             source = Box(_swapped(start, part.transposed), _swapped((1,) * len(part.leading) + shape, part.transposed))
             target = Box((*stack, row, *zeros), (1,) * len(stack) + shape)
-            yield _Copy(_Range(rule.key, target), _Range(part.name, source), len(shape), part.transposed)
+            yield Copy(_Range(rule.key, target), _Range(part.name, source), len(shape), part.transposed)
             row += shape[0]
 
 
@@ -87,9 +90,14 @@ class Table:
     # Hugging Face tensors that files may hold but the model does not need. Conversion carries them along.
     duplicates: dict[str, str] = field(default_factory=dict)
     derived: str = r".*\.rotary_emb\.inv_freq"
+    kept: str = ""  # those of them that a training run carries along too
+    # For `peft`, which knows the model as `transformers` holds it: prefixes there in place of those on disk, and
+    # whether experts are [expert, in, out].
+    renamed: dict[str, str] = field(default_factory=dict)
+    experts_transposed: bool = False
 
     def __post_init__(self) -> None:
-        self.copies = [copy for rule in self.rules for copy in _copies(rule)]
+        self.copies = [copy for rule in self.rules for copy in copies_of(rule)]
         self.hf_shapes = {part.name: part.shape for rule in self.rules for part in rule.parts}
         self.megatron_shapes: dict[str, Shape] = {}
         for key, box in (copy.target for copy in self.copies):
@@ -104,8 +112,18 @@ class Table:
             if uneven := [name for name, shape in shapes.items() if covered[name] != math.prod(shape)]:
                 raise BridgeError(f"The weight table does not cover {_some(uneven)} exactly once.")
 
+    def is_kept(self, name: str) -> bool:
+        return re.fullmatch(self.kept, name) is not None
+
     def is_optional(self, name: str) -> bool:
-        return name not in self.hf_shapes and (name in self.duplicates or re.fullmatch(self.derived, name) is not None)
+        is_known = name in self.duplicates or self.is_kept(name) or re.fullmatch(self.derived, name) is not None
+        return is_known and name not in self.hf_shapes
+
+    def name_in_memory(self, name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in self.renamed.items() if name.startswith(old)), name)
+
+    def mismatches(self, hf: Store) -> int:
+        return sum(name not in hf or hf[name].shape != shape for name, shape in self.hf_shapes.items())
 
     def carrying(self, shapes: Mapping[str, Shape]) -> "Table":
         """This table with the optional tensors among `shapes`, so that a round trip returns every key."""
@@ -115,18 +133,22 @@ class Table:
     def to_megatron(self, hf: Store, where: object) -> Store:
         """Megatron's tensors, read through to `hf`, which must hold exactly the model's."""
         _check(self.hf_shapes, {name: hf[name] for name in hf if not self.is_optional(name)}, (), where)
-        return _translate(hf, self.copies, self.megatron_shapes)
+        store = _translate(hf, self.copies, self.megatron_shapes)
+        for rule in self.rules:
+            store[rule.key].dtype = rule.dtype or store[rule.key].dtype
+        return store
 
     def check_megatron(self, megatron: Store, where: object, padded: bool = False) -> None:
         needed = {key: megatron[key] for key in megatron if key in self.megatron_shapes or CARRIED_PREFIX not in key}
         _check(self.megatron_shapes, needed, [rule.key for rule in self.rules if padded and rule.vocabulary], where)
 
-    def to_hf(self, megatron: Store) -> Store:
-        """Hugging Face's tensors, read through to `megatron`."""
-        return _translate(megatron, [copy.reversed() for copy in self.copies], self.hf_shapes)
+    def to_hf(self, megatron: Store, partial: bool = False) -> Store:
+        """Hugging Face's tensors, read through to `megatron`; if `partial`, only those that it has."""
+        copies = [copy.reversed() for copy in self.copies if not partial or copy.target.name in megatron]
+        return _translate(megatron, copies, {copy.target.name: self.hf_shapes[copy.target.name] for copy in copies})
 
 
-def _translate(source: Store, copies: Iterable[_Copy], shapes: Mapping[str, Shape]) -> Store:
+def _translate(source: Store, copies: Iterable[Copy], shapes: Mapping[str, Shape]) -> Store:
     pieces: dict[str, list[Piece]] = defaultdict(list)
     dtypes: dict[str, set[torch.dtype]] = defaultdict(set)
     for copy in copies:

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import pickle
+import re
 import resource
 import shutil
 import subprocess
@@ -17,10 +18,11 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from bridge import AutoBridge
-from bridge.models.families import FAMILIES
+from bridge.models.pretrained import Pretrained
 from bridge.runtime.launch import launch
 from bridge.weights import files, hf_files, megatron_files
 from tests.support import (
+    MODEL_TYPES,
     SHARED,
     assert_identical,
     assert_refused,
@@ -34,8 +36,9 @@ from tests.support import (
     train_words,
     write_rows,
 )
+from tests.tiny_models import auto_class
 
-PEERS = ["llama"]
+PEERS = ["llama", "qwen3_moe", "qwen3_vl", "deepseek_v3"]
 QUERY = "model.layers.1.self_attn.q_proj.weight"
 
 
@@ -63,7 +66,7 @@ def edited(model, folder, edit):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize("family", sorted({family.model_type for family in FAMILIES.values()}))
+@pytest.mark.parametrize("family", MODEL_TYPES)
 def test_round_trip_in_small_windows(tiny, tmp_path, monkeypatch, family, is_tied):
     for module in (files, hf_files, megatron_files):
         monkeypatch.setattr(module, "WINDOW_BYTES", 3000)
@@ -127,7 +130,10 @@ def read_with_torch(iteration, scratch):
 def test_megatron_bridges_checkpoints(tmp_path, family):
     peer = SHARED / "peer-checkpoints" / family
     succeeds(*export_words(peer / "megatron", tmp_path / "back", "--hf-model", peer / "hf"))
-    assert_identical(tensors(tmp_path / "back"), tensors(peer / "hf"))
+    expected = {
+        name: value.float() if "correction_bias" in name else value for name, value in tensors(peer / "hf").items()
+    }
+    assert_identical(tensors(tmp_path / "back"), expected)
     assert_refused(bridge(*export_words(peer / "megatron", tmp_path / "other")), "--hf-model")
 
 
@@ -166,6 +172,7 @@ def _stock_load_then_save(model, layout, checkpoint, resaved):
     [
         ("llama", 4, {"tensor_model_parallel_size": 4}),
         ("qwen3", 4, {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}),
+        ("deepseek_v3", 4, {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2}),
     ],
 )
 def test_stock_megatron_reads_ours_and_we_read_its_padded_one(tiny, tmp_path, family, ranks, layout):
@@ -188,6 +195,77 @@ def test_this_torch_reads_what_the_other_wrote(tiny, tmp_path):
     subprocess.run([os.environ["BRIDGE_OTHER_PYTHON"], "-m", "bridge", *words], check=True)
     found = read_with_torch(tmp_path / "megatron/iter_0000000", tmp_path / "all.pt")
     assert torch.equal(found["output_layer.weight"], tensors(tiny())["lm_head.weight"])
+
+
+@needs_shared
+def test_added_tokens_are_not_taken_for_padding(tmp_path):
+    peer = SHARED / "peer-checkpoints/llama"
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads((peer / "hf/config.json").read_text()) | {"vocab_size": 250})
+    )
+    assert_refused(
+        bridge(*export_words(peer / "megatron", tmp_path / "out", "--hf-model", tmp_path)), "256 rows", "250"
+    )
+
+
+def test_weights_made_under_another_config_are_refused(tiny, tmp_path):
+    data, edit = write_rows(tmp_path / "rows.jsonl", token_rows(6)), "model.hf_config.rope_theta=50.0"
+    succeeds(*train_words(tiny(), data, tmp_path / "long", "", edit))
+    words = [*train_words(tiny(), data, tmp_path / "next"), "--pretrained-checkpoint", tmp_path / "long"]
+    assert_refused(bridge(*words), "rope_parameters", "50.0")
+    succeeds(*words, edit)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_moe", "qwen2_5_vl"])
+def test_each_spelling_on_disk_is_one_model_and_comes_back_as_it_was(tiny, tmp_path, family):
+    model = auto_class(tiny(family)).from_pretrained(tiny(family))
+    model.save_pretrained(other := tmp_path / "other", save_original_format=False)
+    if family == "qwen3_vl_moe":  # as published
+        flipped = {k: v.mT.contiguous() if ".experts." in k else v for k, v in tensors(other).items()}
+        save_file(flipped, other / "model.safetensors", {"format": "pt"})
+    assert {k: v.shape for k, v in tensors(other).items()} != {k: v.shape for k, v in tensors(tiny(family)).items()}
+    assert_identical(tensors(round_trip(other, tmp_path)), tensors(other))
+    first, second = (
+        {k: t.load() for k, t in Pretrained.open(path).weights().items()} for path in (other, tiny(family))
+    )
+    assert_identical(first, second)
+    succeeds(
+        *train_words(other, write_rows(tmp_path / "rows.jsonl", token_rows(6)), tmp_path / "run", "optimizer.lr=0")
+    )
+    succeeds(*export_words(tmp_path / "run", tmp_path / "trained"))
+    for folder in ("run/hf", "trained"):
+        assert_identical(tensors(tmp_path / folder), tensors(other))
+
+
+def test_block_scaled_fp8_and_the_mtp_layer(tiny, tmp_path):
+    expected = {}
+
+    def quantise(weights):
+        weights |= {k.replace("layers.6", "layers.7"): v + 1 for k, v in weights.items() if "layers.6" in k}
+        weights["model.layers.7.eh_proj.weight"] = torch.randn(36, 72)
+        for name, value in list(weights.items()):
+            weights[name] = expected[name] = value if "correction_bias" in name else value.bfloat16()
+            if re.search(r"(proj|mqa)\.weight", name):
+                scales = torch.rand(-(-len(value) // 8), -(-value.shape[1] // 16)) + 0.5
+                weights[name], weights[f"{name}_scale_inv"] = value.to(torch.float8_e4m3fn), scales
+                spread = torch.kron(scales, torch.ones(8, 16))[: len(value), : value.shape[1]]
+                expected[name] = (weights[name].float() * spread).bfloat16()
+
+    model = edited(tiny("deepseek_v3"), tmp_path / "model", quantise)
+    config = json.loads((model / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+    fp8 = {"quant_method": "fp8", "weight_block_size": [8, 16]}
+    (model / "config.json").write_text(json.dumps(config | {"quantization_config": fp8}))
+    assert_identical(tensors(back := round_trip(model, tmp_path)), expected)
+    assert json.loads((back / "config.json").read_text()) == config
+
+    data, run = write_rows(tmp_path / "rows.jsonl", token_rows(12)), tmp_path / "run"
+    words = train_words(model, data, run, "pp=2 dp=2 ep=2", "mixed_precision=bf16_mixed")
+    assert bridge(*words, "train.exit_duration_in_mins=0").code == 75
+    succeeds(*words)
+    succeeds(*export_words(run, tmp_path / "trained"))
+    assert_identical(trained := tensors(tmp_path / "trained"), tensors(run / "hf"))
+    assert_identical(*({k: v for k, v in each.items() if "layers.7" in k} for each in (trained, expected)))
+    assert not torch.equal(trained["lm_head.weight"], expected["lm_head.weight"])
 
 
 def test_every_form_is_a_starting_point(tiny, tmp_path):
@@ -278,7 +356,7 @@ def test_output_is_replaced_only_when_asked_and_never_harmed(tiny, tmp_path, dir
         for seed in (0, 1)
     )
     succeeds(*first)
-    (output / "notes.txt").write_text("mine")
+    (output / "model.safetensors.bak").write_text("mine")
     before = snapshot(output)
     assert_refused(bridge(*second), "--overwrite")
 
@@ -298,7 +376,7 @@ def test_output_is_replaced_only_when_asked_and_never_harmed(tiny, tmp_path, dir
     assert {path: value for path, value in snapshot(output).items() if ".partial" not in path.parts} == before
 
     succeeds(*second, "--overwrite")
-    assert (output / "notes.txt").read_text() == "mine"
+    assert (output / "model.safetensors.bak").read_text() == "mine"
     assert not list(output.glob(".*"))
     if direction == "import":
         succeeds(*export_words(output, output := tmp_path / "back"))

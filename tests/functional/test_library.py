@@ -21,7 +21,7 @@ from tests.support import assert_identical, succeeds, tensors
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TP, PP, CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
-VPP = "virtual_pipeline_model_parallel_size"
+VPP, EP = "virtual_pipeline_model_parallel_size", "expert_model_parallel_size"
 
 
 def _across_layouts(model, folder, first, second):
@@ -41,10 +41,17 @@ def _across_layouts(model, folder, first, second):
         ("mistral", 2, {}, {TP: 2}),
         ("qwen2", 2, {TP: 2}, {PP: 2}),
         ("qwen3", 4, {PP: 2, VPP: 2, TP: 2}, {TP: 4}),
+        ("qwen3_moe", 4, {EP: 4}, {TP: 2, PP: 2}),
+        ("qwen2_5_vl", 2, {TP: 2}, {PP: 2}),
+        ("qwen3_vl", 2, {PP: 2}, {TP: 2}),
+        ("qwen3_vl_moe", 2, {TP: 2}, {EP: 2}),
+        ("llama4", 4, {TP: 2, EP: 2}, {PP: 2, EP: 2}),
+        ("llama4_text", 2, {EP: 2}, {TP: 2}),
+        ("deepseek_v3", 2, {TP: 2}, {EP: 2}),
     ],
 )
 def test_weights_cross_layouts_bit_for_bit(tiny, tmp_path, family, ranks, first, second):
-    model = tiny(family, dtype=torch.bfloat16)
+    model = tiny(family, dtype=torch.float32 if family == "deepseek_v3" else torch.bfloat16)  # its router bias is fp32
     launch(functools.partial(_across_layouts, model, tmp_path, first, second), ranks)
     assert_identical(tensors(tmp_path / "hf"), tensors(model))
     succeeds("export", "--megatron-path", tmp_path / "megatron", "--hf-path", tmp_path / "offline")
@@ -76,6 +83,17 @@ def test_plain_batches_give_the_logits_and_gradients_of_transformers(tiny):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-7)
     with pytest.raises(BridgeError, match="attention_mask=None"):
         model(ids, None, torch.zeros(3, 1, 17, 17, dtype=torch.bool))
+
+
+def _stock_loss(model, ids):
+    (chunk,) = AutoBridge.from_hf_pretrained(model).to_megatron_model(mp_overrides={TP: 2}, wrap_with_ddp=False)
+    return chunk(ids[:, :-1], None, None, labels=ids[:, 1:]).mean().item()
+
+
+def test_padding_rows_do_not_change_megatrons_own_loss(tiny):
+    ids = torch.arange(10, 44).view(2, 17)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tiny())(ids, labels=ids).loss.item()
+    assert launch(functools.partial(_stock_loss, tiny(), ids), 2) == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_stream_holds_one_bucket(tiny, monkeypatch):
@@ -155,5 +173,5 @@ def test_recipe_scripts(script, tiny, tmp_path, monkeypatch):
         "model.seq_length=16",
         f"checkpoint.save={tmp_path}",
     ]
-    _run_example(script, "--hf_path", tiny(), "--dataset-type", "mock", *settings)
+    _run_example(script, "--hf_path", tiny(), "model.tensor_model_parallel_size=1", "--dataset-type", "mock", *settings)
     assert tensors(tmp_path / "hf").keys() == tensors(tiny()).keys()

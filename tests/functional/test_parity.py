@@ -8,9 +8,8 @@ import shutil
 import pytest
 import torch
 
-from bridge.models.families import FAMILIES
 from bridge.preflight.verify import recipe, verify
-from tests.support import bridge, configured, tensors
+from tests.support import MODEL_TYPES, bridge, configured, tensors
 
 LAYOUTS = [
     "",
@@ -32,7 +31,7 @@ LAYOUTS = [
     "tp=2 cp=3 recompute=full model.recompute_method=block model.recompute_num_layers=2",
     "tp=2 pp=2 vpp=2 dp=2",
 ]
-FAMILY_LAYOUTS = ["", "tp=4", "cp=3 recompute=full", "pp=3 pack=false", "tp=2 cp=2 pp=2 vpp=2"]
+FAMILY_LAYOUTS = ["tp=4", "cp=3 recompute=full", "pp=3 pack=false", "tp=2 pp=2 vpp=2"]
 
 
 def report_of(folder, layout):
@@ -41,7 +40,7 @@ def report_of(folder, layout):
 
 def assert_matches(folder, layout):
     report = report_of(folder, layout)
-    assert report.gradients.keys() == tensors(folder).keys()
+    assert report.gradients.keys() == {name for name in tensors(folder) if "correction_bias" not in name}
     assert len(report.outputs) == 7
     assert max(report.losses, *report.outputs.values(), *report.gradients.values()) < 1e-4, str(report)
     assert report.matches
@@ -54,8 +53,13 @@ def test_llama(tiny, layout, packing):
 
 
 @pytest.mark.oldest
+@pytest.mark.parametrize("family", MODEL_TYPES)
+def test_every_family_on_one_rank(tiny, family):
+    assert_matches(tiny(family), "")
+
+
 @pytest.mark.parametrize("layout", FAMILY_LAYOUTS)
-@pytest.mark.parametrize("family", sorted({family.model_type for family in FAMILIES.values()} - {"llama"}))
+@pytest.mark.parametrize("family", [name for name in MODEL_TYPES if name != "llama"])
 def test_other_families(tiny, family, layout):
     assert_matches(tiny(family), layout)
 
@@ -84,6 +88,39 @@ def test_rope_scaling(tiny, tmp_path, scaling, is_old_spelling):
         old = {"type" if key == "rope_type" else key: value for key, value in scaling.items()}
         (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 50.0, "rope_scaling": old}))
     assert_matches(folder, "")
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        *((family, "dp=4 ep=4") for family in ("qwen3_moe", "qwen3_vl_moe", "llama4", "deepseek_v3")),
+        ("qwen3_moe", "tp=2 ep=2 etp=1 cp=3 recompute=selective"),
+        ("qwen3_moe", "dp=2 etp=2 ddp.use_distributed_optimizer=false"),
+        ("qwen3_vl_moe", "tp=2 cp=2 ep=2 pp=2"),
+        ("llama4", "tp=2 cp=2 ep=2 pp=2 recompute=full"),
+        ("llama4_text", "dp=4 ep=2 train.global_batch_size=1"),  # ranks with only fillers
+        ("deepseek_v3", "tp=2 cp=2 ep=4 etp=1 pp=2 vpp=2"),
+    ],
+)
+def test_expert_parallelism(tiny, family, layout):
+    assert_matches(tiny(family), layout)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_vl", "tp=2 cp=3"),
+        ("qwen2_5_vl", "tp=2 cp=3 recompute=full"),
+        ("qwen3_vl", "tp=2 sp=false dp=2 train.global_batch_size=2"),  # the second DP rank has text alone
+        ("qwen3_vl", "pp=3 vpp=2 recompute=full"),  # DeepStack's features cross two stages
+    ],
+)
+def test_images_across_ranks(tiny, family, layout):
+    assert_matches(tiny(family), layout)
+
+
+def test_deepseek_without_a_query_rank(tiny):
+    assert_matches(tiny("deepseek_v3", q_lora_rank=None, rope_interleave=False, norm_topk_prob=False), "tp=2")
 
 
 def test_logits_in_many_chunks(tiny, monkeypatch):
@@ -119,8 +156,8 @@ def test_verify_names_the_layer_whose_output_diverges(tiny, monkeypatch):
 
 def test_verify_names_a_fault_that_is_only_in_the_backward_pass(tiny, monkeypatch):
     backend = importlib.import_module("bridge.layers.backend")
-    swiglu = backend._swiglu
-    monkeypatch.setattr(backend, "_swiglu", lambda values: swiglu(values).detach() + 0 * swiglu(values))
+    swiglu = backend.swiglu
+    monkeypatch.setattr(backend, "swiglu", lambda values: swiglu(values).detach() + 0 * swiglu(values))
     result = bridge("verify", tiny("llama"))
     assert result.code == 1
     assert "first in the gradient of model.layers.6.mlp.up_proj" in result.out

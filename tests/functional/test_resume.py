@@ -23,6 +23,7 @@ from bridge.runtime.launch import launch
 from bridge.tasks.next_token import NextToken
 from bridge.tasks.task import TokenLosses
 from tests.support import (
+    MODEL_TYPES,
     assert_identical,
     assert_refused,
     bridge,
@@ -63,21 +64,56 @@ def cut_back(whole, run, step):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize(
-    "layout",
+    ("family", "layout"),
     [
-        "mixed_precision=bf16_mixed",
-        "dp=3 mixed_precision=bf16_mixed",
-        "tp=2 pp=2 vpp=2 checkpoint.async_save=false",
-        "dp=2 dataset.streaming=true dataset.shuffle_buffer=7 ddp.use_distributed_optimizer=false",
+        ("qwen3", "mixed_precision=bf16_mixed"),
+        ("qwen3", "dp=3 mixed_precision=bf16_mixed"),
+        ("qwen3", "tp=2 pp=2 vpp=2 checkpoint.async_save=false"),
+        ("qwen3", "dp=2 dataset.streaming=true dataset.shuffle_buffer=7 ddp.use_distributed_optimizer=false"),
+        ("deepseek_v3", "dp=4 ep=2 mixed_precision=bf16_mixed model.moe_router_bias_update_rate=0.05"),
+        ("llama4_text", "tp=2 peft.dim=4 peft.dropout=0.2 peft.target_modules=[q_proj,o_proj]"),
+        ("qwen3_moe", "dp=2 ep=2 peft.dim=4 mixed_precision=bf16_mixed model.moe_aux_loss_coeff=0.1"),
     ],
 )
-def test_resume_is_bit_identical(tiny, data, tmp_path, layout):
-    model, settings = tiny("qwen3"), [STEPS, "checkpoint.save_interval=3"]
+def test_resume_is_bit_identical(tiny, data, tmp_path, family, layout):
+    model, settings = tiny(family), [STEPS, "checkpoint.save_interval=3"]
     succeeds(*train_words(model, data, tmp_path / "whole", layout, *settings))
     assert checkpoints(tmp_path / "whole") == [3, 6, 8]
     succeeds(*train_words(model, data, cut_back(tmp_path / "whole", tmp_path / "run", 3), layout, *settings))
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert len((tmp_path / "run/metrics.discarded.jsonl").read_text().splitlines()) == 5
+
+
+@pytest.mark.parametrize("family", [name for name in MODEL_TYPES if name not in ("qwen3", "deepseek_v3")])
+def test_every_family_resumes(tiny, data, tmp_path, family):
+    settings = ["train.train_iters=4", "checkpoint.save_interval=2"]
+    succeeds(*train_words(tiny(family), data, tmp_path / "whole", "", *settings))
+    succeeds(*train_words(tiny(family), data, cut_back(tmp_path / "whole", tmp_path / "run", 2), "", *settings))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_stream_goes_on_past_a_mended_record(tiny, tmp_path):
+    rows, settings = token_rows(48), [STEPS, "dataset.streaming=true", "dataset.shuffle_buffer=6"]
+    data = write_rows(tmp_path / "rows.jsonl", [*rows[:30], {"input_ids": [1, 999]}, *rows[31:]])
+    words = train_words(tiny(), data, run := tmp_path / "run", "", *settings)
+    assert_refused(bridge(*words), "rows.jsonl:31")
+    assert checkpoints(run) == [5]
+    write_rows(data, rows)
+    succeeds(*words, "checkpoint.allow_changes=true")
+    succeeds(*train_words(tiny(), data, tmp_path / "whole", "", *settings))
+    assert_same_run(run, tmp_path / "whole")
+
+
+def test_a_refused_resume_is_no_longer_marked_as_preempted(tiny, data, tmp_path):
+    words = train_words(tiny(), data, run := tmp_path / "run", "", STEPS, "checkpoint.save_interval=1")
+    assert [bridge(*words, AT_ONCE).code for _ in range(2)] == [75, 75]
+    assert_refused(bridge(*words, "train.skip_iterations=[2]"), "already trained")
+    assert (run / "status").read_text() == "failed\n"
+    assert_refused(bridge(*words, f"checkpoint.load={run / 'iter_0000001'}"), "not the newest")
+    succeeds(*words)
+    for path in run.glob("iter_*"):
+        shutil.rmtree(path)
+    assert_refused(bridge(*words), "finished run, but no checkpoint")
 
 
 def test_resume_on_other_layouts(tiny, data, tmp_path):
@@ -211,10 +247,10 @@ def test_rolling_checkpoints_give_way(tiny, data, tmp_path, monkeypatch):
 class FillsTheDisk(NextToken):
     """Once there is a checkpoint, rank 1 can write only small files."""
 
-    def flops(self, samples):
+    def work(self, samples):
         if torch.distributed.get_rank() == 1 and Path(os.environ["FIRST_CHECKPOINT"]).exists():
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
-        return super().flops(samples)
+        return super().work(samples)
 
 
 @pytest.mark.parametrize("is_async", [True, False])

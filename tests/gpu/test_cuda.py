@@ -8,11 +8,12 @@ import torch.distributed as dist
 from megatron.core.distributed import param_and_grad_buffer
 
 from bridge.layers.attention_kernels import Segments, attend
-from bridge.models.families import FAMILIES
 from bridge.preflight.verify import recipe, verify
+from tests.functional import test_lora as lora
+from tests.functional.test_lora import test_llama4_in_bf16_stays_finite_on_poisoned_memory  # noqa: F401
 from tests.functional.test_parity import assert_matches, report_of
 from tests.functional.test_resume import STEPS, cut_back
-from tests.support import column, configured, parse_layout, succeeds, token_rows, train_words, write_rows
+from tests.support import MODEL_TYPES, column, configured, parse_layout, succeeds, token_rows, train_words, write_rows
 from tests.unit.test_properties import dense_attention, test_attention_equals_the_dense_product  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -34,11 +35,22 @@ def test_flash_attention(window, logit_scale):
         assert (found - expected).norm() < 2e-2 * expected.norm()
 
 
-@pytest.mark.parametrize("family", sorted({family.model_type for family in FAMILIES.values()}))
+@pytest.mark.parametrize("family", MODEL_TYPES)
 def test_parity(tiny, family):
     assert_matches(tiny(family), "recompute=full")
-    report = report_of(tiny(family, dtype=torch.bfloat16), "mixed_precision=bf16_mixed")
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "qwen3_vl", "qwen2_5_vl", "qwen3_moe"])
+def test_parity_in_bf16(tiny, family):
+    # Sizes that the grouped kernel takes, and all experts for each token, since rounding may change a choice.
+    edits = {"hidden_size": 48, "moe_intermediate_size": 24, "num_experts_per_tok": 8} if "moe" in family else {}
+    report = report_of(tiny(family, dtype=torch.bfloat16, **edits), "mixed_precision=bf16_mixed recompute=full")
     assert report.matches, str(report)
+
+
+@pytest.mark.parametrize("family", ["llama4", "deepseek_v3"])
+def test_lora(tiny, tmp_path, family):
+    lora.test_losses_and_gradients_equal_pefts(tiny, tmp_path, family, "", None)
 
 
 def _share_one_gpu(rank, store, cases):
@@ -59,11 +71,11 @@ def test_layouts_on_one_gpu_over_gloo(tiny, tmp_path):
     torch.multiprocessing.spawn(_share_one_gpu, (str(tmp_path / "store"), cases), nprocs=6)
 
 
-@pytest.mark.parametrize("layout", ["dp=2", "tp=2", "cp=2", "pp=2 vpp=2", "tp=2 cp=2 pp=2"])
+@pytest.mark.parametrize("layout", ["dp=2 ep=2", "tp=2", "cp=2", "pp=2 vpp=2", "tp=2 cp=2 pp=2"])
 def test_layouts_over_nccl(tiny, layout):
     if parse_layout(layout)[0] > torch.cuda.device_count():
         pytest.skip("needs more GPUs")
-    assert_matches(tiny("qwen3"), layout)
+    assert_matches(tiny("qwen3_vl_moe"), layout)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16_mixed", 1e-3)])

@@ -1,0 +1,141 @@
+"""A built model's weights: loading them, and writing them out from every rank's shards."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from bridge.errors import BridgeError
+from bridge.models import conversion
+from bridge.models.pretrained import Pretrained
+from bridge.runtime import world
+from bridge.weights import peft_files
+from bridge.weights.adapter import Adapter
+from bridge.weights.hf_files import SafetensorsWriter
+from bridge.weights.lazy import Box, LazyTensor, Store
+from bridge.weights.live import Gatherer, Shard, host_copies, load_shards, model_shards, settle, unwrapped, write_shards
+from bridge.weights.megatron_files import Record, iteration_name
+from bridge.weights.output import refuse_existing, staged, write_files
+from bridge.weights.table import CARRIED_PREFIX
+
+Tensors = Iterator[tuple[str, torch.Tensor]]
+
+
+class Built:
+    """This rank's chunks. All methods but `shards` are collective."""
+
+    def __init__(self, chunks: Sequence[Any] | torch.nn.Module) -> None:
+        self.chunks: list[Any] = [chunks] if isinstance(chunks, torch.nn.Module) else list(chunks)
+        self._first = unwrapped(self.chunks[0])
+        self.source: Pretrained = self._first.pretrained
+        self.adapter: Adapter | None = getattr(self._first, "lora", None)
+        self.dtype: torch.dtype = self._first.config.params_dtype
+
+    def shards(self) -> list[Shard]:
+        return model_shards(self.chunks, self.source.table) + self._first.carried
+
+    def adapter_shards(self) -> list[Shard]:
+        modules = [module for chunk in self.chunks for module in chunk.modules() if hasattr(module, "adapter")]
+        return [shard for module in modules for shard in module.adapter.shards()]
+
+    def load(self, weights: Store, shards: Sequence[Shard] | None = None) -> None:
+        """Set the model's weights, or only some shards."""
+        groups = self._first.pg_collection
+        if shards is None:
+            shards, self._first.carried = model_shards(self.chunks, self.source.table), []
+            # Rank 0 keeps what the model does not use in host memory, as the files that it came from may go.
+            for key in [CARRIED_PREFIX + name for name in self.source.kept if dist.get_rank() == 0]:
+                tensor = weights[key].load()
+                self._first.carried.append(Shard(key, Box.whole(tensor.shape), tensor, tensor, (0, 0, 0)))
+        load_shards([shard for shard in shards if not shard.is_expert], weights, groups.dp_cp)
+        load_shards([shard for shard in shards if shard.is_expert], weights, groups.expt_dp)
+
+    def hf_weights(self) -> tuple[Store, Tensors]:
+        """What its Hugging Face tensors are, and a stream of them, with any adapter merged in."""
+        settle(self.chunks)
+        gatherer = Gatherer(self.shards(), self.source.table.megatron_shapes)
+        view = self.source.table.to_hf(gatherer.store)
+        if not self.adapter:
+            return view, gatherer.stream(view)
+        factors = {key: LazyTensor.of(tensor.cpu(), key) for key, tensor in self._factors()}
+        changes = self.source.table.to_hf(self.adapter.changes(factors))
+        return view, (
+            (name, (tensor + changes[name].load().to(tensor.device)).to(tensor.dtype))
+            for name, tensor in gatherer.stream(view)
+        )
+
+    def _factors(self) -> Tensors:
+        if not self.adapter:
+            raise BridgeError("This model has no adapter. Apply bridge.peft.LoRA to it first.")
+        settle(self.chunks)
+        gatherer = Gatherer(self.adapter_shards(), self.adapter.table.megatron_shapes)
+        return gatherer.stream(peft_files.in_pairs(self.adapter, gatherer.store))
+
+    def save_hf(
+        self, output: Path, overwrite: bool, assets: Mapping[str, bytes] | None = None, label: str | None = None
+    ) -> None:
+        view, tensors = self.hf_weights()
+
+        def write(folder: Path) -> None:
+            writer = SafetensorsWriter(folder, view)
+            for name, tensor in tqdm(tensors, label, len(view), disable=not label):
+                writer.write(name, 0, tensor)
+            write_files(folder, assets or self.source.assets(self.dtype))
+
+        _write_on_first_rank(tensors, write, output, overwrite, conversion.HF_OUTPUT)
+
+    def save_adapter(self, output: Path, overwrite: bool, assets: Mapping[str, bytes] | None = None) -> None:
+        tensors = self._factors()
+
+        def write(folder: Path) -> None:
+            assert self.adapter
+            factors = (tensor for _, tensor in tensors)
+            peft_files.write_adapter(folder, self.adapter, factors, self.dtype, self.source.reference())
+            write_files(folder, conversion.adapter_assets(assets or self.source.assets()))
+
+        _write_on_first_rank(tensors, write, output, overwrite, conversion.ADAPTER_OUTPUT)
+
+    def save_megatron(self, output: Path, overwrite: bool, assets: Mapping[str, bytes] | None = None) -> None:
+        """As `bridge import` would write the same weights."""
+        if self.adapter:
+            raise BridgeError(
+                "This model has an adapter. Save it with save_hf_adapter, or merged with save_hf_pretrained."
+            )
+        settle(self.chunks)
+        with contextlib.ExitStack() as stage:
+
+            def begin() -> Path:
+                conversion.refuse_run_folder(output)
+                return stage.enter_context(staged(output, overwrite, conversion.MEGATRON_OUTPUT)) / iteration_name(0)
+
+            def commit(records: list[Record]) -> None:
+                files, manifest = assets or self.source.assets(self.dtype), {"hf_spelling": self.source.spelling}
+                conversion.finish_import(iteration, records, self.source.table, files, manifest)
+                stage.close()
+
+            iteration = world.from_first_rank(begin)
+            write_shards(iteration, host_copies(self.shards()), world.host_group(), commit)
+
+
+def _write_on_first_rank(
+    tensors: Tensors, write: Callable[[Path], None], output: Path, overwrite: bool, owned: Sequence[str]
+) -> None:
+    def drain() -> None:
+        for _ in tensors:
+            pass
+
+    def write_and_drain() -> None:
+        try:
+            with staged(output, overwrite, owned) as folder:
+                write(folder)
+        finally:  # the others are waiting in the stream's collectives
+            drain()
+
+    world.from_first_rank(lambda: refuse_existing(output, overwrite))
+    if dist.get_rank() > 0:
+        drain()
+    world.from_first_rank(write_and_drain)

@@ -1,0 +1,50 @@
+"""The useful work of a pass, from the weight table. Nothing that is recomputed, masked or frozen counts."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from bridge.models.provider import Provider
+from bridge.models.vision import Frame
+
+
+class FlopCounter:
+    def __init__(self, provider: Provider) -> None:
+        self.provider, self.decoder = provider, provider.source.decoder
+        self.weights: Counter[str] = Counter()  # that one token, patch or visual token meets
+        for key, shape in provider.source.table.megatron_shapes.items():
+            if "norm" in key or "pos" in key or not key.endswith("weight") or key.startswith("hf_only"):
+                continue
+            if key.startswith("vision_model."):
+                self.weights["projection" if "merger" in key else "tower"] += math.prod(shape)
+            elif "decoder.layers" in key:
+                experts = self.decoder.experts if ".experts." in key else None
+                used, held = (self.decoder.hf["num_experts_per_tok"], experts.count) if experts else (1, 1)
+                self.weights["layers"] += math.prod(shape) * used // held
+
+    def count(self, lengths: np.ndarray, supervised: int, frames: Sequence[Frame]) -> tuple[float, float]:
+        """Of the forward pass and of the backward pass."""
+        decoder, hf, provider = self.decoder, self.decoder.hf, self.provider
+        tokens = lengths[:, None].astype(float)
+        reach = np.minimum(tokens, [window or np.inf for window in decoder.windows or [None] * decoder.layers])
+        pairs = reach * (tokens - reach / 2)
+        if decoder.windows_are_blocks:
+            pairs = (tokens // reach * reach**2 + (tokens % reach) ** 2) / 2
+        value_size = hf["v_head_dim"] if decoder.is_latent else decoder.head_size
+        attention = pairs.sum() * decoder.heads * (decoder.head_size + value_size)
+        products = self.weights["layers"] * tokens.sum() + supervised * hf["vocab_size"] * hf["hidden_size"]
+        frozen = (provider.freeze_language_model, provider.freeze_vision_model, provider.freeze_vision_projection)
+        trains_decoder, trains_tower, trains_projection = (not (part or provider.is_adapted) for part in frozen)
+        forward, backward = products + attention, products * (1 + trains_decoder) + 2 * attention
+        if vision := decoder.vision:
+            tower = sum(
+                self.weights["tower"] * vision.patches(f) + 2 * vision.width * vision.attended_pairs(f) for f in frames
+            )
+            projection = self.weights["projection"] * sum(map(vision.tokens, frames))
+            forward += tower + projection
+            backward += 2 * tower * trains_tower + projection * (
+                trains_projection + (trains_tower or trains_projection)
+            )
+        return 2 * forward, 2 * backward

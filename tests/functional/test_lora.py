@@ -1,0 +1,251 @@
+"""LoRA, judged by `peft`."""
+
+import copy
+import functools
+import json
+import shutil
+import warnings
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from bridge import AutoBridge, recipes
+from bridge.peft import LoRA
+from bridge.preflight.comparison import observe
+from bridge.preflight.reference import probe_samples, sample_losses
+from bridge.runtime.launch import launch
+from bridge.training.engine import Engine, provider_for
+from bridge.training.inputs import describe_model
+from bridge.weights import peft_files
+from bridge.weights.live import Gatherer
+from bridge.weights.megatron_files import read_megatron_files
+from tests.support import (
+    MODEL_TYPES,
+    assert_identical,
+    assert_refused,
+    bridge,
+    column,
+    configured,
+    succeeds,
+    tensors,
+    token_rows,
+    train_words,
+    write_rows,
+)
+from tests.tiny_models import auto_class
+
+IDS = torch.arange(5, 45).view(2, 20)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_rows(tmp_path / "rows.jsonl", token_rows(12))
+
+
+def base_model(folder):
+    return auto_class(folder).from_pretrained(folder)
+
+
+def in_peft(folder, adapter):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*missing adapter keys.*")
+        return peft.PeftModel.from_pretrained(base_model(folder), adapter)
+
+
+def random_adapter(folder, output, targets=None, **settings):
+    """Written by `peft` itself, with a B that is not zero. By default, on every linear of the decoder's layers."""
+    model = base_model(folder)
+    if targets is None:
+        ours = [name for name, _ in model.named_parameters() if ".layers." in name and "vision_model" not in name]
+        linears = [name.removesuffix(".weight") for name in ours if name.endswith(("proj.weight", "mqa.weight"))]
+        targets, settings["target_parameters"] = linears, [name for name in ours if ".experts." in name]
+    torch.manual_seed(1)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, **settings))
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.1)
+    adapted.save_pretrained(output)
+    return adapted
+
+
+def _gradients(config, output):
+    provider = provider_for(config, model := describe_model(config))
+    weights = provider.starting_weights()
+    adapter, factors = config.peft.plan(model.table)
+    engine = Engine(config, provider, weights, adapter=(adapter, factors))
+    frozen = [p for chunk in engine.chunks for name, p in chunk.named_parameters() if ".adapter." not in name]
+    assert not any(p.requires_grad or hasattr(p, "main_grad") or hasattr(p, "main_param") for p in frozen)
+    fragments = observe(engine, probe_samples(model, 6, 48, 0))
+    gatherer = Gatherer(engine.optimizer.gradient_shards(), adapter.table.megatron_shapes)
+    gradients = [value for _, value in gatherer.stream(peft_files.in_pairs(adapter, gatherer.store))]
+    if torch.distributed.get_rank() == 0:
+        peft_files.write_adapter(output, adapter, gradients, torch.float32, None)
+    return {
+        int(token): float(loss)
+        for layer, *found in fragments
+        if layer is None
+        for token, loss in zip(*found, strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "targets"),
+    [
+        *((family, "recompute=full", None) for family in MODEL_TYPES),
+        ("llama", "tp=4", ["k_proj", "v_proj", "up_proj"]),  # some ranks hold no row of them
+        ("llama", "tp=2 sp=false dp=2", None),
+        ("qwen3", "pp=3 recompute=full", ["q_proj"]),
+        ("mistral", "tp=2 cp=3", None),
+        ("qwen3_moe", "tp=2 dp=2 ep=2", None),
+        ("qwen3_moe", "dp=2", ["gate_proj", "up_proj", "q_proj"]),  # for which `peft` doubles the experts' rank
+        ("llama4", "tp=2 etp=1 ep=2 pp=2 recompute=full", None),
+        ("deepseek_v3", "tp=2 cp=2 ep=2", None),
+    ],
+)
+def test_losses_and_gradients_equal_pefts(tiny, tmp_path, family, layout, targets):
+    reference = random_adapter(tiny(family), tmp_path / "adapter", targets)
+    config, ranks = configured(recipes.lora(str(tiny(family))), layout, "mixed_precision=fp32", "model.seq_length=96")
+    config.peft.pretrained_adapter = str(tmp_path / "adapter")
+    found = launch(functools.partial(_gradients, config, tmp_path), ranks)
+
+    model = describe_model(config)
+    losses = torch.cat(
+        [sample_losses(reference, sample, model.decoder.vision) for sample in probe_samples(model, 6, 48, 0)]
+    )
+    losses.sum().backward()
+    assert found == pytest.approx({token: loss for token, loss in enumerate(losses.tolist()) if loss}, rel=1e-4)
+    expected = {name.replace(".default", ""): p.grad for name, p in reference.named_parameters() if p.requires_grad}
+    gradients = load_file(tmp_path / "adapter_model.safetensors")
+    assert gradients.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert (gradients[name] - gradient).norm() < 1e-4 * gradient.norm(), name
+
+
+@pytest.mark.parametrize("family", MODEL_TYPES)
+def test_an_export_gives_the_same_logits_in_peft_and_merged(tiny, data, tmp_path, family):
+    model, run = tiny(family), tmp_path / "run"
+    held = (
+        f"dataset.validation_path={write_rows(tmp_path / 'held.jsonl', [{'input_ids': ids} for ids in IDS.tolist()])}"
+    )
+    succeeds(*train_words(model, data, run, "", "optimizer.lr=2e-2", "peft.dim=4", held, recipe="lora"))
+    assert all("adapter." in key for key in read_megatron_files(run / "iter_0000002"))
+    succeeds("export", "--megatron-path", run, "--hf-path", tmp_path / "adapter", "--adapter")
+    succeeds("export", "--megatron-path", run, "--hf-path", tmp_path / "merged")
+    assert_identical(tensors(tmp_path / "adapter"), tensors(run / "hf"))
+    assert tensors(tmp_path / "merged").keys() == tensors(model).keys()
+
+    adapted = in_peft(model, run / "hf")(input_ids=IDS, labels=IDS)
+    assert adapted.loss.item() == pytest.approx(column(run, "loss", "validation")[0], rel=1e-5)
+    torch.testing.assert_close(base_model(tmp_path / "merged")(IDS).logits, adapted.logits, rtol=1e-4, atol=1e-4)
+    assert (base_model(model)(IDS).logits - adapted.logits).abs().max() > 0.1
+
+
+def test_it_starts_as_the_base_and_alike_on_every_layout(tiny, data, tmp_path):
+    model = tiny("qwen3_moe")
+    succeeds(*train_words(model, data, tmp_path / "full"))
+    for number, layout in enumerate(["", "tp=2 dp=2 ep=2 pp=2"]):
+        succeeds(*train_words(model, data, tmp_path / str(number), layout, "train.train_iters=3", recipe="lora"))
+    assert column(tmp_path / "0", "loss")[0] == column(tmp_path / "full", "loss")[0]
+    for name in ("loss", "grad_norm"):
+        assert column(tmp_path / "1", name) == pytest.approx(column(tmp_path / "0", name), rel=1e-4)
+
+
+def test_llama4_in_bf16_stays_finite_on_poisoned_memory(tiny, tmp_path):
+    """A sample of a few tokens leaves most experts empty, and the lengths change with every step."""
+    data, run = write_rows(tmp_path / "rows.jsonl", token_rows(10, longest=14)), tmp_path / "run"
+    model = tiny("llama4", dtype=torch.bfloat16, hidden_size=48, intermediate_size=24, num_local_experts=16)
+    settings = ["mixed_precision=bf16_mixed", "train.global_batch_size=1", "train.train_iters=50", "peft.dim=4"]
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills each new tensor with NaN
+    try:
+        assert torch.utils.deterministic.fill_uninitialized_memory
+        assert torch.empty(3).isnan().all()
+        succeeds(*train_words(model, data, run, "", *settings, recipe="lora"))
+        succeeds(*train_words(model, data, tmp_path / "base", "", *settings[:2], "train.train_iters=1"))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    losses = column(run, "loss")
+    assert losses[0] == column(tmp_path / "base", "loss")[0]
+    assert len(losses) == 50
+    assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
+    assert all(0 in loads for loads in column(run, "expert_load"))
+    assert all(value.isfinite().all() for value in tensors(run / "hf").values())
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        ("[q_proj]", {"q_proj"}),
+        ("[linear_qkv,linear_proj]", {"q_proj", "k_proj", "v_proj", "o_proj"}),
+        ("[gate_proj,up_proj]", {"gate_proj", "up_proj", "gate_up_proj"}),
+        ("[mlp.gate_proj,experts.linear_fc2]", {"gate_proj", "down_proj"}),
+    ],
+)
+def test_target_names(tiny, targets, expected):
+    config, _ = configured(recipes.lora(str(tiny("qwen3_moe"))), f"peft.target_modules={targets}")
+    adapter, _ = config.peft.plan(describe_model(config).table)
+    assert {name.rpartition(".")[2] for name in adapter.pairs} == expected
+
+
+@pytest.mark.parametrize("parameter", ["gate_up_proj", "down_proj"])
+def test_a_peft_adapter_is_a_starting_point(tiny, data, tmp_path, parameter):
+    random_adapter(tiny("llama4_text"), start := tmp_path / "start", [], target_parameters=[f"experts.{parameter}"])
+    words = train_words(tiny("llama4_text"), data, tmp_path / "run", "", "optimizer.lr=0", recipe="lora")
+    assert_refused(bridge(*words, "--pretrained-checkpoint", start, "peft.dim=8"), "peft.dim")
+    succeeds(*words, "--pretrained-checkpoint", start)
+    assert_identical(tensors(tmp_path / "run/hf"), tensors(start))
+    found, expected = (in_peft(tiny("llama4_text"), path)(IDS).logits for path in (tmp_path / "run/hf", start))
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("peft.target_modules=[gate_proj]", "name both"),
+        ("peft.dropout=0.1", "no dropout"),
+        ("peft.target_modules=[qproj]", "Did you mean q_proj?"),
+        ("peft.target_modules=[q_proj,lm_head]", "lm_head"),
+        ("model.load_weights=false", "needs weights"),
+    ],
+)
+def test_refusals(tiny, data, tmp_path, setting, named):
+    assert_refused(bridge(*train_words(tiny("qwen3_moe"), data, tmp_path / "run", "", setting, recipe="lora")), named)
+
+
+def test_adapters_that_are_more_than_lora_are_refused(tiny, data, tmp_path):
+    words = [*train_words(tiny(), data, tmp_path / "run", recipe="lora"), "--pretrained-checkpoint", tmp_path / "start"]
+    random_adapter(tiny(), tmp_path / "start", ["q_proj"], use_dora=True)
+    assert_refused(bridge(*words), "use_dora")
+    random_adapter(tiny(), tmp_path / "start", ["q_proj", "lm_head"])
+    assert_refused(bridge(*words), "lm_head")
+
+
+def test_the_base_is_checked_on_use(tiny, data, tmp_path):
+    base, run = shutil.copytree(tiny(), tmp_path / "base"), tmp_path / "run"
+    succeeds(*train_words(base, data, run, recipe="lora"))
+    export = ["export", "--megatron-path", run, "--hf-path", tmp_path / "merged"]
+    shutil.copy(tiny(seed=1) / "model.safetensors", base)
+    assert_refused(bridge(*export), "does not hold the weights")
+    shutil.rmtree(base)
+    assert_refused(bridge(*export), "needs its base", "--hf-model")
+    succeeds(*export, "--hf-model", tiny())
+    assert json.loads((run / "hf/adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
+
+
+def _adapt_in_a_script(model, start, output):
+    auto = AutoBridge.from_hf_pretrained(model)
+    provider = auto.to_megatron_provider()
+    provider.tensor_model_parallel_size = 2
+    provider.register_pre_wrap_hook(LoRA(pretrained_adapter=str(start)))
+    chunks = provider.provide_distributed_model()
+    auto.save_hf_adapter(chunks, output / "adapter")
+    auto.save_hf_pretrained(chunks, output / "merged")
+
+
+def test_in_a_users_script(tiny, tmp_path):
+    reference = random_adapter(tiny("qwen3_moe"), tmp_path / "start")
+    launch(functools.partial(_adapt_in_a_script, tiny("qwen3_moe"), tmp_path / "start", tmp_path), 2)
+    assert_identical(tensors(tmp_path / "adapter"), tensors(tmp_path / "start"))
+    merged = copy.deepcopy(reference).merge_and_unload().state_dict()
+    torch.testing.assert_close(base_model(tmp_path / "merged").state_dict(), merged)
