@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from bridge.layers.self_check import check_on_gpu
 from bridge.runtime.device import upload
@@ -27,6 +27,12 @@ class Segments:
     causal: bool = True
 
     @functools.cached_property
+    def is_regular(self) -> bool:
+        """Of one round length. cuDNN's kernel is the faster one on Hopper, but is built anew for each shape."""
+        lengths = {*self.query_lengths, *self.key_lengths}
+        return len(lengths) == 1 and lengths.pop() % 256 == 0
+
+    @functools.cached_property
     def varlen_arguments(self) -> tuple[torch.Tensor, torch.Tensor, int, int]:
         bounds = [[0, *itertools.accumulate(lengths)] for lengths in (self.query_lengths, self.key_lengths)]
         query_bounds, key_bounds = upload(torch.tensor(bounds, dtype=torch.int32))
@@ -38,7 +44,7 @@ def attend(
 ) -> torch.Tensor:
     """`window` is the number of keys that a query sees, its own included."""
     if query.is_cuda:
-        _check_gpu_kernel(query.dtype, query.shape[-1], segments.causal, window is not None)
+        _check_gpu_kernel(query.dtype, query.shape[-1], segments.causal, window is not None, segments.is_regular)
     return _attend(query, key, value, segments, scale, window)
 
 
@@ -51,7 +57,12 @@ def _attend(
     query, key, value = (
         x if x.shape[-1] == channels else pad(x, (0, channels - x.shape[-1])) for x in (query, key, value)
     )
-    if query.is_cuda and query.dtype != torch.float32:
+    is_half_on_gpu = query.is_cuda and query.dtype != torch.float32
+    if is_half_on_gpu and segments.is_regular and window is None:
+        batched = (x.unflatten(0, (len(segments.key_lengths), -1)).transpose(1, 2) for x in (query, key, value))
+        output = scaled_dot_product_attention(*batched, is_causal=segments.causal, scale=scale, enable_gqa=True)
+        output = output.transpose(1, 2).flatten(0, 1)
+    elif is_half_on_gpu:
         limits = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         output = aten._flash_attention_forward(
             query, key, value, *segments.varlen_arguments, 0.0, segments.causal, False, scale=scale, **limits
@@ -64,13 +75,14 @@ def _attend(
 
 
 @functools.cache
-def _check_gpu_kernel(dtype: torch.dtype, channels: int, causal: bool, windowed: bool) -> None:
-    segments, window = Segments([150, 1, 70], [150, 9, 200], causal), 40 if windowed else None
+def _check_gpu_kernel(dtype: torch.dtype, channels: int, causal: bool, windowed: bool, regular: bool) -> None:
+    queries, keys = ([256, 256], [256, 256]) if regular else ([150, 1, 70], [150, 9, 200])
+    segments, window = Segments(queries, keys, causal), 40 if windowed else None
 
     def kernel(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         return _attend(query, key, value, segments, channels**-0.5, window)
 
-    check_on_gpu("attention", kernel, [(221, 4, channels), (359, 2, channels), (359, 2, channels)], dtype)
+    check_on_gpu("attention", kernel, [(sum(queries), 4, channels), *[(sum(keys), 2, channels)] * 2], dtype)
 
 
 class _Block(NamedTuple):

@@ -55,15 +55,15 @@ class _GroupedProduct(torch.autograd.Function):
         row_gradient = _multiply(gradient, weight, groups)
         if rows is None:
             return row_gradient, None, None
-        if _has_kernel(rows, weight):
-            weight_gradient = torch._grouped_mm(gradient.T, rows.contiguous(), groups.ends)
-            for expert in (expert for expert, size in enumerate(groups.sizes) if not size):
-                weight_gradient[expert].zero_()  # not left to the kernel, which has nothing to write there
-            return row_gradient, weight_gradient, None
         total = gradient_total(weight)
-        for share, theirs, inputs in zip(total, gradient.split(groups.sizes), rows.split(groups.sizes), strict=True):
-            if len(inputs):
-                add_weight_gradient(share, theirs, inputs)
+        if _has_kernel(rows, weight):
+            from bridge.layers.expert_kernel import add_expert_gradients  # torch for CPU comes without Triton
+
+            add_expert_gradients(total, gradient, rows.contiguous(), groups.ends)
+        else:
+            for share, *parts in zip(total, gradient.split(groups.sizes), rows.split(groups.sizes), strict=True):
+                if len(parts[0]):
+                    add_weight_gradient(share, *parts)
         return row_gradient, reported(weight, total), None
 
 

@@ -187,7 +187,7 @@ class Pretrained:
     def assets(self, dtype: torch.dtype | None = None) -> dict[str, bytes]:
         """The files that go with the weights. The config is rewritten only if it has changed."""
         files = hub.read_assets(self.folder) if self.folder else {}
-        values = self.config.stored_as(dtype and str(dtype).removeprefix("torch."))
+        values = self.config.stored_as(str(dtype).removeprefix("torch.") if dtype else None)
         if values != json.loads(files.get("config.json", b"{}")):
             files["config.json"] = json.dumps(values, indent=2).encode() + b"\n"
         return files

@@ -19,7 +19,7 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import (
@@ -31,6 +31,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from bridge.layers.attention import AttentionKind
 from bridge.layers.backend import TorchBackend
+from bridge.layers.dispatch import moe_layer
 from bridge.layers.rotary import Rotary
 from bridge.layers.router import Balance, Routing
 from bridge.layers.vocabulary import match_transformers
@@ -251,7 +252,7 @@ class Provider(ModelConfig):
         if decoder.has_experts(layer):
             router = functools.partial(_BACKEND.moe_router(), routing=self.routing(), balance=self.balance)
             shared = functools.partial(SharedExpertMLP, submodules=dense)
-            mlp = functools.partial(MoELayer, submodules=MoESubmodules(_BACKEND.grouped_mlp_modules(), shared, router))
+            mlp = functools.partial(moe_layer, submodules=MoESubmodules(_BACKEND.grouped_mlp_modules(), shared, router))
         else:
             mlp = functools.partial(MLP.as_mlp_submodule, submodules=dense)
             fused_norms |= {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}

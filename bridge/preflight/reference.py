@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
+from packaging.version import Version
 from transformers.core_model_loading import revert_weight_conversion
 
 from bridge.data.sample import IGNORED, Sample, Visual
@@ -22,6 +23,10 @@ from bridge.weights.hf_files import weight_files, write_hf_files
 from bridge.weights.lazy import LazyTensor, Store
 from bridge.weights.output import write_files
 
+# Before 5.27, `transformers` lets the text after a Qwen2.5-VL video reuse the positions of its later frames. It is a
+# fair judge only of frames that share one time.
+_SECONDS_PER_FRAME = 1.5 if Version(transformers.__version__) >= Version("5.27") else 0.0
+
 
 class Observed(NamedTuple):
     losses: torch.Tensor  # for every token of the samples, and 0 where there is no target
@@ -30,12 +35,17 @@ class Observed(NamedTuple):
 
 def _probe_visual(vision: Vision, random: np.random.Generator, is_video: bool) -> tuple[Visual, list[int]]:
     """With its placeholders, in which -1 is text. Frames that can be are not square, which tells the axes apart."""
-    scales = random.permutation([2, 3]) if vision.has_axes else (1, 1)
+    scales = random.permutation([2, 3]).tolist() if vision.has_axes else (1, 1)
     height, width = (int(side * scale) for side, scale in zip(vision.smallest_frame, scales, strict=True))
     grid = (2 if is_video or not vision.has_axes else 1, height, width)
     pixels = torch.from_numpy(random.standard_normal((math.prod(grid), *vision.row_shape), dtype=np.float32))
     frame = [vision.token_ids[is_video]] * vision.tokens((height, width)) + [-1] * vision.separates_frames
-    return Visual(grid, functools.partial(torch.clone, pixels), is_video, 1.5), [-1, *frame * grid[0], -1]
+    visual = Visual(grid, functools.partial(torch.clone, pixels), is_video, _SECONDS_PER_FRAME)
+    return visual, [
+        -1,
+        *frame * grid[0],
+        -1,
+    ]
 
 
 def probe_samples(model: Pretrained, count: int, seq_length: int, seed: int) -> list[Sample]:

@@ -88,11 +88,6 @@ def adapt_megatron() -> None:
         _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
         _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state),
     )
-    vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"]).update(
-        maybe_move_tensor_to_cpu=lambda value, as_numpy=False, **_: (
-            value.numpy() if as_numpy and torch.is_tensor(value) else value
-        )
-    )
 
 
 class _TensorsPassAsCuda(TorchFunctionMode):

@@ -79,7 +79,8 @@ class NextToken:
 
         inputs, targets = spread(lambda sample: sample.inputs), spread(lambda sample: sample.targets)
         places = np.flatnonzero(targets != IGNORED)
-        batch = Batch(lengths.tolist(), sources, *map(torch.from_numpy, (inputs, places, targets[places])))
+        tensor = torch.from_numpy
+        batch = Batch(lengths.tolist(), sources, tensor(inputs), tensor(places), tensor(targets[places]))
         if self._router:
             batch = batch._replace(visuals=self._router.route(samples, whole, *self._holders(row)))
         if self._vision and self._vision.has_axes and any(sample.visuals for sample in samples):

@@ -50,7 +50,8 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
             log.info(f"This run finished at step {last}. Its result is in {export}.")
             return folder
         _refuse_idle_keys(config, corpus, last)
-        adapter = world.first_rank_first(lambda: config.peft and config.peft.plan(model.table, config.rng.seed))
+        lora = config.peft
+        adapter = world.first_rank_first(lambda: lora.plan(model.table, config.rng.seed) if lora else None)
         _prove_folder(config, provider, start, folder, adapter[0].table if adapter else model.table)
 
         engine = _build_engine(config, provider, start, make_task, adapter)

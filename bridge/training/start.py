@@ -30,8 +30,8 @@ def _find_checkpoint(folder: Path, load: str | None) -> Path | None:
     own, named = iterations_in(folder), Path(load).expanduser().resolve() if load else None
     if own and named and named.parent == folder.resolve() and named != own[max(own)].resolve():
         raise BridgeError(
-            f"checkpoint.load={load} is not the newest checkpoint of {folder}. To go back to it, set checkpoint.save to "
-            "a new folder; to go on, leave checkpoint.load unset."
+            f"checkpoint.load={load} is not the newest checkpoint of {folder}. To go back to it, set checkpoint.save "
+            "to a new folder; to go on, leave checkpoint.load unset."
         )
     if own:
         return own[max(own)]

@@ -98,8 +98,8 @@ def select(table: Table, targets: Sequence[str] | None) -> list[str]:
         )
         if not whole and any(parts) and not all(parts):
             raise BridgeError(
-                "Routed experts have one adapter for gate_proj and up_proj together. In peft.target_modules, name both, "
-                "or narrow the one to other modules, as in mlp.gate_proj."
+                "Routed experts have one adapter for gate_proj and up_proj together. In peft.target_modules, name "
+                "both, or narrow the one to other modules, as in mlp.gate_proj."
             )
         if matching := whole.union(*parts):
             chosen.append(name)

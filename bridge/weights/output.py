@@ -65,8 +65,8 @@ def refuse_existing(folder: Path, overwrite: bool) -> None:
 def staged(folder: Path, overwrite: bool, owned: Sequence[str]) -> Iterator[Path]:
     """Yield a hidden folder to write to, and move its content into `folder` once all of it is on disk.
 
-    Entries that it writes or that match `owned` go, and any others stay. The first pattern is the file that makes readers
-    take the folder for a model, so it leaves first and arrives last.
+    Entries that it writes or that match `owned` go, and any others stay. The first pattern is the file that makes
+    readers take the folder for a model, so it leaves first and arrives last.
     """
     refuse_existing(folder, overwrite)
     is_new = not folder.exists()

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -84,12 +85,9 @@ def read_adapter(folder: Path, table: Table, dropout: float) -> tuple[Adapter, S
         odd.append(f"init_lora_weights={start}")  # these change the base
     if odd:
         raise BridgeError(f"{folder / CONFIG} has {', '.join(odd)}, and only plain LoRA is supported. Merge it first.")
-    values = {entry.name: config.get(entry.name) for entry in dataclasses.fields(LoraSettings)} | {
-        "lora_dropout": dropout
-    }
-    settings = LoraSettings(
-        **{"r": 8, "lora_alpha": 8} | {key: value for key, value in values.items() if value is not None}
-    )
+    given = {key.name: config[key.name] for key in dataclasses.fields(LoraSettings) if config.get(key.name) is not None}
+    defaults: dict[str, Any] = {"r": 8, "lora_alpha": 8}
+    settings = LoraSettings(**defaults | given | {"lora_dropout": dropout})
 
     known = candidates(table)
     names = [name for name in known if _names(name, ())[0] in stored or _names(name, known)[0] in stored]
@@ -102,7 +100,7 @@ def read_adapter(folder: Path, table: Table, dropout: float) -> tuple[Adapter, S
     adapter = Adapter(table, names, settings)
     expected = Table([Rule(name, [Part(name, t.shape)]) for name, t in _layout(adapter, torch.float32).items()])
     expected.to_megatron(stored, folder)
-    factors = {}
+    factors: dict[str, LazyTensor] = {}
     for pair in adapter.pairs.values():
         loaded = _from_peft(adapter, pair, *(stored[name].load() for name in _names(pair.name, adapter.pairs)))
         factors |= {key: LazyTensor.of(factor, key) for key, factor in zip((pair.a, pair.b), loaded, strict=True)}

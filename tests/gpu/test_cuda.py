@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core.distributed import param_and_grad_buffer
 
 from bridge.layers.attention_kernels import Segments, attend
+from bridge.layers.experts import Groups, grouped_linear
 from bridge.preflight.verify import recipe, verify
 from tests.functional import test_lora as lora
 from tests.functional.test_lora import test_llama4_in_bf16_stays_finite_on_poisoned_memory  # noqa: F401
@@ -19,12 +20,13 @@ from tests.unit.test_properties import dense_attention, test_attention_equals_th
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.parametrize(("queries", "keys"), [([700, 1, 333], [700, 50, 1500]), ([512] * 3, [512] * 3)])
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize("logit_scale", [1, 4, 16])
-def test_flash_attention(window, logit_scale):
+def test_flash_attention(window, logit_scale, queries, keys):
     torch.manual_seed(0)
-    segments = Segments([700, 1, 333], [700, 50, 1500])
-    shapes = [(1034, 8, 128), (2250, 2, 128), (2250, 2, 128), (1034, 8, 128)]
+    segments = Segments(queries, keys)
+    shapes = [(sum(queries), 8, 128), (sum(keys), 2, 128), (sum(keys), 2, 128), (sum(queries), 8, 128)]
     *inputs, gradient = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
     results = []
     for function, dtype in ((attend, torch.bfloat16), (dense_attention, torch.float64)):
@@ -33,6 +35,18 @@ def test_flash_attention(window, logit_scale):
         results.append([output, *torch.autograd.grad(output, leaves, gradient.to(dtype))])
     for found, expected in zip(*results, strict=True):
         assert (found - expected).norm() < 2e-2 * expected.norm()
+
+
+def test_expert_gradients_add_up_in_fp32():
+    torch.manual_seed(0)
+    sizes = [0, 300, 1, 0, 64, 0]
+    rows, gradient = (torch.randn(sum(sizes), width, device="cuda").bfloat16() for width in (264, 136))
+    weight = torch.randn(6, 136, 264, device="cuda").bfloat16().requires_grad_()
+    weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
+    grouped_linear(rows, weight, Groups(sizes)).backward(gradient)
+    parts = zip(gradient.double().split(sizes), rows.double().split(sizes), strict=True)
+    expected = 1 + torch.stack([theirs.T @ inputs for theirs, inputs in parts])
+    assert (weight.main_grad - expected).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("family", MODEL_TYPES)

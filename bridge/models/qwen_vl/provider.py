@@ -98,11 +98,11 @@ class QwenTower(Tower):
         if self.is_new:
             hidden = hidden + self.pos_embed(positions, upload(torch.from_numpy(np.repeat(frames, lengths, axis=0))))
         rotation = axial_rotation(positions, vision.width // hf["num_heads"], self.base, adjacent=False)
-        levels = []
+        levels, mergers = [], list(self.decoder["deepstack_merger_list"].children())
         for number, layer in enumerate(self.decoder["layers"].children()):
             hidden = layer(hidden, rotation, whole if number in self.unwindowed else windowed)
             if number in self.tapped:
-                levels.append(self.decoder["deepstack_merger_list"][self.tapped.index(number)](hidden))
+                levels.append(mergers[self.tapped.index(number)](hidden))
         features = torch.cat([self.merger(hidden), *levels], dim=1)
         return features if self.is_new else features[upload(torch.from_numpy(order[:: vision.merge**2].argsort()))]
 
