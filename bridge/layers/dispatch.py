@@ -53,9 +53,7 @@ class _Dispatcher(MoETokenDispatcher):
         self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         counts = tensor_parallel.gather_from_sequence_parallel_region(chosen.sum(0), group=self.tp_ep_group)
-        counts = counts.cpu().view(
-            self.ep_size, self.tp_size, self.ep_size, -1
-        )  # from (EP, TP), to (EP, expert)
+        counts = counts.cpu().view(self.ep_size, self.tp_size, self.ep_size, -1)  # from (EP, TP), to (EP, expert)
         self.counts = counts[:, :, self.ep_rank].transpose(0, 1)
         self.sent = counts[self.ep_rank, self.tp_rank].sum(1).tolist()
         self.received, self.gathered = self.counts[self.tp_rank].sum(1).tolist(), self.counts.sum((1, 2)).tolist()

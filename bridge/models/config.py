@@ -23,7 +23,7 @@ class ModelConfig:
     expert_model_parallel_size: int = 1
     expert_tensor_parallel_size: int | None = None  # the same as TP by default
 
-    # Both are 1e-3 by default from random weights. A fine-tune does what `transformers` would, so by default neither.
+    # Both are 1e-3 by default from random weights. Otherwise neither is on, as in `transformers`.
     moe_aux_loss_coeff: float | None = None
     moe_router_bias_update_rate: float | None = None
 

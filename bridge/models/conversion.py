@@ -51,9 +51,10 @@ def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
 
 
 def _cast(store: Store, dtype: torch.dtype | None, table: Table) -> Store:
-    pinned = {name for rule in table.rules if rule.dtype for name in (rule.key, rule.parts[0].name)}
+    names = {name for rule in table.rules if rule.dtype for name in (rule.key, rule.parts[0].name)}
+    pinned = tuple({name.rpartition(".")[2] for name in names})  # so also in layers that are only carried along
     return {
-        name: tensor if name in pinned or not dtype else dataclasses.replace(tensor, dtype=dtype)
+        name: tensor if name.endswith(pinned) or not dtype else dataclasses.replace(tensor, dtype=dtype)
         for name, tensor in store.items()
     }
 

@@ -54,9 +54,15 @@ class HfConfig:
 
     @property
     def is_tied(self) -> bool:
-        if self.text is self.values:
-            return self.outer("tie_word_embeddings")
-        return any(config.get("tie_word_embeddings") for config in (self.values, self.text))
+        outer, inner = (config.get("tie_word_embeddings") for config in (self.values, self.text))
+        if outer is not None and inner in (None, outer) and not (outer and self._is_llama4):
+            return outer
+        return (self.parsed_text if self._is_llama4 else self.parsed).tie_word_embeddings
+
+    @property
+    def _is_llama4(self) -> bool:
+        """Its head belongs to its language model, and follows that part's config."""
+        return self.values.get("model_type") == "llama4"
 
     def check_sizes(self) -> None:
         for name in _SIZES:

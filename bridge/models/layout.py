@@ -106,6 +106,8 @@ def _check_parts(config: ModelConfig, decoder: Decoder) -> None:
                 raise BridgeError(f"model.{name} has no effect, as this model has no {part}. Remove it.")
     if not experts:
         return
+    if (chosen := decoder.hf["num_experts_per_tok"]) > experts.count:
+        raise BridgeError(f"The model's num_experts_per_tok is {chosen}, but it has only {experts.count} experts.")
     if config.tensor_model_parallel_size > 1 and not config.uses_sequence_parallel:
         raise BridgeError("A model with experts needs model.sequence_parallel=true under TP.")
     for name, size, total, what in (

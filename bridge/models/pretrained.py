@@ -82,7 +82,7 @@ class Pretrained:
         kept = {name: shape for name, shape in shapes.items() if self.table.is_kept(name)}
         if (spelling, kept) != (self.spelling, self.kept):
             self.spelling, self.kept = spelling, kept
-            del self.table
+            vars(self).pop("table", None)
 
     def weights_folder(self) -> Path:
         """Downloads them if need be: safetensors if the model has them, and no other copy."""
@@ -138,10 +138,14 @@ class Pretrained:
                 )
         return own
 
+    def iteration(self) -> Path | None:
+        """The checkpoint that holds its weights, unless Hugging Face files do."""
+        folder = Path(self.path or "").expanduser()
+        return find_iteration(folder) if self.path and not weight_files(folder) else None
+
     def weights(self) -> Store:
         """Under Megatron's keys, whichever form they are stored in, and checked against the table."""
-        folder = Path(self.path or "").expanduser()
-        if not self.path or weight_files(folder) or not (iteration := find_iteration(folder)):
+        if not (iteration := self.iteration()):
             hf = self.hf_weights()
             return self.table.to_megatron(hf, self.path)
         self._own_config(iteration / checkpoint.ASSETS)
@@ -181,8 +185,7 @@ class Pretrained:
         """A name for its weights that holds from any working folder."""
         if self.path is None or hub.is_hub_id(self.path):
             return self.path
-        folder = Path(self.path).expanduser().absolute()
-        return str(folder if weight_files(folder) else find_iteration(folder) or folder)
+        return str((self.iteration() or Path(self.path).expanduser()).absolute())
 
     def assets(self, dtype: torch.dtype | None = None) -> dict[str, bytes]:
         """The files that go with the weights. The config is rewritten only if it has changed."""

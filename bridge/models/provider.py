@@ -141,7 +141,9 @@ class Provider(ModelConfig):
         default = 0.0 if self.load_weights else 1e-3
         coefficient, rate = self.moe_aux_loss_coeff, self.moe_router_bias_update_rate
         if coefficient is None:
-            coefficient = (hf["output_router_logits"] and hf["router_aux_loss_coef"]) or default
+            # `transformers` averages over the layers, and lets a token's choices add up to their number.
+            theirs = hf["output_router_logits"] and hf["router_aux_loss_coef"]
+            coefficient = theirs * hf["num_experts_per_tok"] / len(decoder.experts.layers) if theirs else default
         return Balance(decoder.layers, decoder.experts.count, coefficient, default if rate is None else rate)
 
     def transformer_config(self) -> TransformerConfig:

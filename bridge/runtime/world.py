@@ -119,6 +119,19 @@ def from_first_rank[T](compute: Callable[[], T], group: dist.ProcessGroup | None
     return outcome[0]
 
 
+def together[T](compute: Callable[[], T]) -> T:
+    """Run `compute` on every rank. If it refuses on one, it does on all, so that they can still save."""
+    error = None
+    try:
+        result = compute()
+    except BridgeError as refusal:
+        error = refusal
+    dist.all_reduce(refusals := torch.tensor(int(error is not None), device="cpu"), group=host_group())
+    if refusals:
+        raise next(filter(None, gather(error)))
+    return result
+
+
 def first_rank_first[T](compute: Callable[[], T]) -> T:
     """Run `compute` on rank 0, then on the others, which find what it downloaded or cached."""
     results: list[T] = []

@@ -31,6 +31,10 @@ class Batch(NamedTuple):
     positions: torch.Tensor | None = None  # on several axes
     visuals: PendingVisuals | None = None
 
+    def wait(self) -> None:
+        for pixels in self.visuals.pixels if self.visuals else []:
+            pixels.result()
+
 
 class NextToken:
     def __init__(self, provider: Provider) -> None:

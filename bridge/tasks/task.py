@@ -34,7 +34,10 @@ class Task(Protocol):
         """What a global batch amounts to."""
 
     def collate(self, samples: Sequence[Any]) -> Any:
-        """This rank's share of a micro-batch, on the host. With no samples, a filler in which nothing counts."""
+        """This rank's share of a micro-batch, on the host. With no samples, a filler in which nothing counts.
+
+        If the result has a `wait` method, that is called once all of a step's micro-batches are collated.
+        """
 
     def forward(self, chunk: Any, batch: Any) -> torch.Tensor | TokenLosses:
         """The losses on the last pipeline stage, and the hidden states on the others."""

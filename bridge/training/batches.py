@@ -65,9 +65,19 @@ def global_batches(
         )
         return GlobalBatch(samples, prepare(samples), after)
 
-    batch = load(start)
+    batch = world.together(lambda: load(start))
     while batch.progress.iteration < last:
         upcoming = in_background(functools.partial(load, batch.progress))
         yield batch
-        batch = upcoming.result()
+        batch = world.together(upcoming.result)
     yield batch
+
+
+def validation_batches(config: TrainConfig, corpus: Corpus) -> list[Callable[[], list[Any]]]:
+    """A function that reads each."""
+    samples, size = corpus.validation, config.global_batch_size
+
+    def read(start: int) -> list[Any]:
+        return [samples[index] for index in range(start, min(start + size, len(samples)))]
+
+    return [functools.partial(read, start) for start in range(0, len(samples), size)[: config.eval_iters]]

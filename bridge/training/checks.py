@@ -40,6 +40,10 @@ def check_config(config: Config, ranks: int | None = None) -> None:
             "LoRA needs weights to adapt. Use the `lora` recipe, or set model.load_weights=true.",
         ),
         (
+            config.peft and model.freeze_language_model,
+            "LoRA adapts only the language model, so model.freeze_language_model leaves nothing to train. Unset it.",
+        ),
+        (
             config.peft and model.moe_router_bias_update_rate,
             "An adapter cannot hold a change of the router's bias. Remove model.moe_router_bias_update_rate.",
         ),

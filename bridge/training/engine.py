@@ -122,6 +122,9 @@ class Engine:
         deal = self.packer.deal([task.size(sample) for sample in samples])
         rows = deal[parallel_state.get_data_parallel_rank()]
         batches = [MicroBatch(row, task.collate([samples[place] for place in row])) for row in rows]
+        for _, batch in batches:
+            if hasattr(batch, "wait"):  # so that a fault shows before the step, and not in the midst of it
+                batch.wait()
         return Step(batches, task.work(samples))
 
     def run(

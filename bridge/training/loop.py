@@ -13,11 +13,12 @@ import torch.distributed as dist
 
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError, Preempted
+from bridge.runtime import world
 from bridge.runtime.device import current_device, peak_memory_gb, peak_tflops
 from bridge.tasks.task import Work
 from bridge.training import run_folder
 from bridge.training.answers import answer_prompts
-from bridge.training.batches import Progress, global_batches
+from bridge.training.batches import Progress, global_batches, validation_batches
 from bridge.training.config import Config
 from bridge.training.diagnosis import explain
 from bridge.training.engine import Engine, Outcome
@@ -46,11 +47,8 @@ class Loop:
         clock = time.perf_counter()
         batches = global_batches(config.train, self.corpus, progress, engine.prepare)
         while progress.iteration < last:
-            try:
+            with self._saving_on_bad_data(progress):
                 batch = next(batches)
-            except BridgeError:  # a stream's bad record comes to light only now
-                self._save(progress, rolling=True, wait=True)
-                raise
             iteration, outcome = batch.progress.iteration, None
             lr = schedule.rate(iteration)
             if iteration in config.train.skip_iterations:
@@ -74,6 +72,11 @@ class Loop:
                 visual_updates=progress.visual_updates + (is_update and batch.step.work.has_visuals),
                 skipped=progress.skipped if outcome else [*progress.skipped, iteration],
             )
+            if config.model.freeze_language_model and iteration == min(last, 20) and not progress.visual_updates:
+                raise BridgeError(
+                    f"model.freeze_language_model is set and the first {iteration} steps had no image or video, so "
+                    "nothing was learnt. Unset it, or train on data with images."
+                )
             seconds = time.perf_counter() - clock
             stops, is_stale, memory = _highest(self.must_stop(), self.saver.is_stale(seconds), peak_memory_gb())
 
@@ -81,7 +84,8 @@ class Loop:
             if outcome and _is_due(iteration, config.logger.log_interval, last):
                 self._record("train", iteration, outcome, lr, batch.step.work, seconds, memory)
             if _is_due(iteration, config.train.eval_interval, last):
-                self._validate(iteration, memory)
+                with self._saving_on_bad_data(progress):
+                    self._validate(iteration, memory)
             is_lasting = _is_due(iteration, config.checkpoint.save_interval, last)
             if is_lasting or is_stale or stops:
                 self._save(progress, rolling=not is_lasting, wait=bool(stops) or iteration == last)
@@ -103,14 +107,22 @@ class Loop:
         self.metrics.sync()
         self.saver.save(progress, rolling, wait)
 
+    @contextlib.contextmanager
+    def _saving_on_bad_data(self, progress: Progress) -> Iterator[None]:
+        """A stream's bad record, or damage within an image, comes to light only when it is used."""
+        try:
+            yield
+        except BridgeError:
+            self._save(progress, rolling=True, wait=True)
+            raise
+
     def _validate(self, iteration: int, memory: float) -> None:
-        samples, size, limit = self.corpus.validation, self.config.train.global_batch_size, self.config.train.eval_iters
-        if not (starts := range(0, len(samples), size)[:limit]):
-            return
         clock, totals = time.perf_counter(), []
-        for start in starts:
-            step = self.engine.prepare([samples[index] for index in range(start, min(start + size, len(samples)))])
+        for read in validation_batches(self.config.train, self.corpus):
+            step = world.together(lambda: self.engine.prepare(read()))  # noqa: B023
             totals.append((*self.engine.evaluate(step)[:2], step.work.tokens, step.work.forward_flops))
+        if not totals:
+            return
         loss_sum, tokens, real_tokens, flops = map(sum, zip(*totals, strict=True))
         work, seconds = Work(real_tokens, tokens, flops, 0), time.perf_counter() - clock
         self._record("validation", iteration, Outcome(loss_sum, tokens), None, work, seconds, memory)

@@ -1,6 +1,7 @@
 """Everything that is checked, opened and built before step 1, in that order."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
@@ -12,11 +13,13 @@ import torch.distributed as dist
 from bridge.data.sample import Corpus
 from bridge.data.tokenizer import read_chat_template
 from bridge.errors import BridgeError
+from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider
 from bridge.runtime import world
 from bridge.runtime.device import current_device
 from bridge.runtime.launch import on_sigterm
 from bridge.training import run_folder
+from bridge.training.batches import validation_batches
 from bridge.training.config import Config
 from bridge.training.engine import Engine, MakeTask, provider_for
 from bridge.training.inputs import describe_model, open_data
@@ -25,6 +28,7 @@ from bridge.training.metrics import Metrics, log, log_to_console
 from bridge.training.saver import Saver, tidy
 from bridge.training.start import Start, find_start, read_checkpoint
 from bridge.weights.adapter import Adapter
+from bridge.weights.checkpoint import read_manifest
 from bridge.weights.lazy import Store
 from bridge.weights.megatron_files import iteration_name, iterations_in
 from bridge.weights.peft_files import CONFIG
@@ -50,13 +54,15 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
             log.info(f"This run finished at step {last}. Its result is in {export}.")
             return folder
         _refuse_idle_keys(config, corpus, last)
-        lora = config.peft
-        adapter = world.first_rank_first(lambda: lora.plan(model.table, config.rng.seed) if lora else None)
+        if corpus.streamed:  # a bad validation sample should stop the run now, not when it is first evaluated
+            world.from_first_rank(lambda: all(read() for read in validation_batches(config.train, corpus)))
+        adapter = world.first_rank_first(lambda: _plan_adapter(config, model, start))
         _prove_folder(config, provider, start, folder, adapter[0].table if adapter else model.table)
 
         engine = _build_engine(config, provider, start, make_task, adapter)
         assets = model.assets(provider.params_dtype)
         if config.dataset.chat_template:
+            assets.pop("chat_template.json", None)  # a processor would prefer it
             assets["chat_template.jinja"] = read_chat_template(config.dataset.chat_template).encode()
         stack.enter_context(run_folder.running(folder, config))
         if dist.get_rank() == 0:
@@ -87,6 +93,21 @@ def _refuse_idle_keys(config: Config, corpus: Corpus, last: int) -> None:
         )
     if (config.profiling.profile_step_start or 0) > last:
         raise BridgeError(f"profiling.profile_step_start is past the run's last step, {last}. Lower it.")
+
+
+def _plan_adapter(config: Config, model: Pretrained, start: Start) -> tuple[Adapter, Store] | None:
+    if not config.peft:
+        return None
+    if (base := model.iteration()) and "adapter" in read_manifest(base):
+        raise BridgeError(
+            f"{model.path} is a LoRA run, and so no base for another adapter. To train its adapter further, pass what "
+            "`bridge export --adapter` writes as --pretrained-checkpoint; to build on it, name the merged export."
+        )
+    if config.peft.pretrained_adapter and start.checkpoint and "adapter" in read_manifest(start.checkpoint):
+        adapter, factors = model.read_adapter(start.checkpoint)  # the one that it started from may have changed
+        settings = dataclasses.replace(adapter.settings, lora_dropout=config.peft.dropout)
+        return Adapter(model.table, adapter.pairs, settings), factors
+    return config.peft.plan(model.table, config.rng.seed)
 
 
 def _prove_folder(config: Config, provider: Provider, start: Start, folder: Path, saved: Table) -> None:

@@ -60,6 +60,18 @@ def test_the_balance_loss_has_one_weight(tiny, tmp_path, layout, is_all_supervis
     assert record["expert_load"] == loads[loads.amax(1).argmax()].tolist()
 
 
+def test_a_coefficient_from_the_config_weighs_as_in_transformers(tiny, tmp_path):
+    """With one layer of experts and one document, the two losses are the same function."""
+    folder = tiny("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[], decoder_sparse_step=1)
+    edits, ids = {"output_router_logits": True, "router_aux_loss_coef": 3.0}, torch.arange(5, 35)[None]
+    data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": ids[0].tolist()}])
+    succeeds(*train_words(folder, data, tmp_path / "run", "", *(f"model.hf_config.{k}={v}" for k, v in edits.items())))
+    model = auto_class(folder).from_pretrained(folder, **edits)
+    model(ids, labels=ids).loss.backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+    assert column(tmp_path / "run", "grad_norm") == pytest.approx([norm.item()], rel=1e-4)
+
+
 @pytest.mark.parametrize(("layout", "rate"), [("tp=2 cp=2 ep=2 recompute=full", 0.25), ("", None)])
 def test_the_bias_moves_towards_an_even_load_only_when_asked(tiny, tmp_path, layout, rate):
     model, run = tiny("deepseek_v3"), tmp_path / "run"
@@ -85,6 +97,8 @@ def test_the_bias_moves_towards_an_even_load_only_when_asked(tiny, tmp_path, lay
         ("qwen3_moe", "ep=2", "multiple of 2 ranks"),
         ("qwen3_moe", "tp=2 sp=false", "sequence_parallel"),
         ("qwen3_moe", "model.moe_router_bias_update_rate=0.1", "no router bias"),
+        ("qwen3_moe", "model.hf_config.num_experts_per_tok=9", "only 8 experts"),
+        ("qwen3_vl_moe", "model.hf_config.text_config.norm_topk_prob=false", "norm_topk_prob"),
         ("qwen3_moe", "model.freeze_vision_model=true", "no vision tower"),
     ],
 )

@@ -21,6 +21,7 @@ from bridge.training.inputs import describe_model
 from bridge.weights import peft_files
 from bridge.weights.live import Gatherer
 from bridge.weights.megatron_files import read_megatron_files
+from tests.functional.test_resume import cut_back
 from tests.support import (
     MODEL_TYPES,
     assert_identical,
@@ -231,6 +232,23 @@ def test_the_base_is_checked_on_use(tiny, data, tmp_path):
     assert_refused(bridge(*export), "needs its base", "--hf-model")
     succeeds(*export, "--hf-model", tiny())
     assert json.loads((run / "hf/adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
+
+
+def test_a_resume_does_not_reread_the_starting_adapter(tiny, data, tmp_path):
+    random_adapter(tiny(), start := tmp_path / "start", ["q_proj"])
+    settings = [f"peft.pretrained_adapter={start}", "train.train_iters=4", "checkpoint.save_interval=2"]
+    succeeds(*train_words(tiny(), data, whole := tmp_path / "whole", "", *settings, recipe="lora"))
+    shutil.rmtree(start)
+    succeeds(*train_words(tiny(), data, run := cut_back(whole, tmp_path / "run", 2), "", *settings, recipe="lora"))
+    assert_identical(tensors(run / "hf"), tensors(whole / "hf"))
+    words = train_words(tiny(), data, tmp_path / "stacked", recipe="lora")
+    assert_refused(bridge(*words, "--pretrained-checkpoint", whole), "is a LoRA run")
+
+
+def test_recomputation_drops_the_same_inputs(tiny, data, tmp_path):
+    for name, layout in (("plain", "tp=2"), ("recomputed", "tp=2 recompute=full")):
+        succeeds(*train_words(tiny(), data, tmp_path / name, layout, "peft.dropout=0.5", recipe="lora"))
+    assert column(tmp_path / "recomputed", "grad_norm") == pytest.approx(column(tmp_path / "plain", "grad_norm"))
 
 
 def _adapt_in_a_script(model, start, output):

@@ -2,15 +2,19 @@
 
 import functools
 import itertools
+import json
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.video_utils import load_video
 
+from bridge.models.pretrained import Pretrained
 from bridge.preflight.comparison import observe
 from bridge.preflight.reference import probe_samples
 from bridge.preflight.verify import recipe
@@ -24,7 +28,7 @@ from tests.functional.test_parity import report_of
 from tests.functional.test_resume import assert_same_run, cut_back
 from tests.support import assert_refused, bridge, column, configured, succeeds, tensors, train_words, write_rows
 from tests.tiny_models import auto_class
-from tests.unit.data_visual import image, picture, save_tiny_processor, text
+from tests.unit.data_visual import image, picture, save_tiny_processor, save_video, text
 
 PARTS = ("language_model", "vision_model", "vision_projection")
 
@@ -204,3 +208,84 @@ def test_an_unreadable_image_stops_the_run_before_it_starts(tiny, tmp_path):
     (tmp_path / "3-1.png").write_bytes((tmp_path / "3-1.png").read_bytes()[:200])
     assert_refused(bridge(*train_words(model, data, tmp_path / "run", "model.seq_length=200")), "chats.jsonl:4")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("split", "saved"), [("train", 5), ("val", 6)])
+def test_damage_within_an_energon_image_loses_no_step(tiny, tmp_path, split, saved):
+    """Only one of the ranks decodes it."""
+    model, (_, data) = with_processor(tiny, tmp_path, "qwen3_vl"), write_chats(tmp_path, 12)
+    words = ["--data-path", data, "--output", tmp_path / "set", "--format", "energon"]
+    succeeds("data", "prepare", *words, f"dataset.validation_path={data}")
+    (shard,) = (tmp_path / "set").glob(f"{split}*.tar")
+    with tarfile.open(shard) as archive:
+        start = [member for member in archive if member.name.endswith("png")][-1].offset_data
+    with shard.open("r+b") as file:
+        file.seek(start + 100)
+        file.write(bytes(200))
+    settings = ["dataset.type=energon", "model.seq_length=200", "train.global_batch_size=2", "dataset.shuffle=false"]
+    assert_refused(bridge(*train_words(model, tmp_path / "set", tmp_path / "run", "pp=2", *settings)), shard.name)
+    assert [path.name for path in (tmp_path / "run").glob("iter_*")] == [f"iter_{saved:07}"]
+
+
+def test_a_bad_energon_validation_sample_stops_the_run_before_it_starts(tiny, tmp_path):
+    model, (chats, data) = with_processor(tiny, tmp_path, "qwen3_vl"), write_chats(tmp_path, 4)
+    long = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "x" * 300}]
+    held = write_rows(tmp_path / "held.jsonl", [{"messages": chats[0]}, {"messages": long}])
+    words = ["--data-path", data, "--output", tmp_path / "set", "--format", "energon"]
+    succeeds("data", "prepare", *words, f"dataset.validation_path={held}")
+    settings = ["dataset.type=energon", "model.seq_length=200"]
+    assert_refused(bridge(*train_words(model, tmp_path / "set", tmp_path / "run", "", *settings)), "model.seq_length")
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+def test_a_video_file_gives_the_loss_of_transformers(tiny, tmp_path, family):
+    folder = with_processor(tiny, tmp_path, family)
+    save_video(clip := tmp_path / "clip.mp4", 8, 32, 48)
+    question = {"role": "user", "content": [{"type": "video", "video": str(clip)}, text("What?")]}
+    chat = [question, {"role": "assistant", "content": [text("Noise")]}]
+    data = write_rows(tmp_path / "chats.jsonl", [{"messages": chat}])
+    succeeds(*train_words(folder, data, tmp_path / "run", "cp=2", "model.seq_length=400"))
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    frames, metadata = load_video(str(clip), backend="pyav")
+
+    def encode(turns, **options):
+        prompt = processor.apply_chat_template(turns, **options)
+        return processor(text=prompt, videos=[frames], video_metadata=[metadata], return_tensors="pt")
+
+    inputs, start = encode(chat), encode(chat[:1], add_generation_prompt=True)["input_ids"].shape[1]
+    logits, ids = auto_class(folder).from_pretrained(folder)(**inputs).logits[0], inputs["input_ids"][0]
+    expected = torch.nn.functional.cross_entropy(logits[start - 1 : -2], ids[start:-1])
+    assert column(tmp_path / "run", "loss") == pytest.approx([expected.item()], rel=1e-4)
+
+
+def test_a_run_that_cannot_learn_is_refused(tiny, tmp_path):
+    model, (_, data) = with_processor(tiny, tmp_path, "qwen3_vl"), write_chats(tmp_path, 4, lambda _: False)
+    for name, named in (("finetune", "nothing was learnt"), ("lora", "nothing to train")):
+        settings = ["model.freeze_language_model=true", "model.seq_length=200"]
+        assert_refused(bridge(*train_words(model, data, tmp_path / name, "", *settings, recipe=name)), named)
+
+
+def test_a_new_chat_template_replaces_the_processors(tiny, tmp_path):
+    model, (_, data) = with_processor(tiny, tmp_path, "qwen3_vl"), write_chats(tmp_path, 2)
+    old = (model / "chat_template.jinja").read_text()
+    (model / "chat_template.jinja").unlink()
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": old}))
+    (template := tmp_path / "new.jinja").write_text("New: " + old)
+    succeeds(
+        *train_words(model, data, tmp_path / "run", "", "model.seq_length=200", f"dataset.chat_template={template}")
+    )
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "run/hf").chat_template == "New: " + old
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "llama4"])
+def test_embeddings_are_tied_where_transformers_ties_them(tiny, tmp_path, family):
+    values = json.loads((tiny(family) / "config.json").read_text())
+    for flags in itertools.product([None, False, True], repeat=2):
+        for section, flag in zip((values, values["text_config"]), flags, strict=True):
+            section.pop("tie_word_embeddings", None)
+            section.update({} if flag is None else {"tie_word_embeddings": flag})
+        (tmp_path / "config.json").write_text(json.dumps(values))
+        model = auto_class(tmp_path).from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        assert Pretrained.open(tmp_path).config.is_tied == is_tied, flags

@@ -61,7 +61,8 @@ def test_it_builds_and_its_table_covers_it(path, tmp_path, monkeypatch):
     torch.testing.assert_close(provider.rotary().frequencies, type(theirs)(theirs.config).inv_freq)
 
     for recipe in recipes.RECIPES.values():
-        if path.name == "config.json" and ((layout := recipe().model).hf_path or "").endswith(f"/{path.parent.name}"):
+        layout = recipe().model
+        if path.name == "config.json" and (layout.hf_path or "").endswith(f"/{path.parent.name.removesuffix('-FP8')}"):
             check_model(layout, model.decoder)
 
 

@@ -73,7 +73,7 @@ class Llama4Provider(MultimodalProvider):
 
     def attention_kind(self, layer: int, rotary: Rotary) -> AttentionKind:
         hf, kind = self.source.config, super().attention_kind(layer, rotary)
-        if hf["no_rope_layers"][layer]:  # despite the name, 1 means that RoPE is used
+        if hf.parsed_text.no_rope_layers[layer]:  # 1 means that RoPE is used; Scout's file has an empty list
             return dataclasses.replace(kind, unit_norm_eps=hf["rms_norm_eps"] if hf["use_qk_norm"] else None)
         step, growth = hf["floor_scale"], hf["attn_scale"]
 

@@ -70,9 +70,9 @@ class Qwen25Vision(Qwen3Vision):
         return patches * (full * patches + (self.layers - full) * window)
 
 
-def _with_tower(decoder: Decoder, vision: Vision, activation: str) -> Decoder:
+def _with_tower(decoder: Decoder, vision: Vision, activation: str, *others: Requirement) -> Decoder:
     requirement = Requirement("vision_config.hidden_act", vision.hf["hidden_act"], [activation])
-    return dataclasses.replace(decoder, vision=vision, requirements=[requirement])
+    return dataclasses.replace(decoder, vision=vision, requirements=[requirement, *others])
 
 
 def describe_qwen3_vl(hf: HfConfig) -> Decoder:
@@ -80,7 +80,9 @@ def describe_qwen3_vl(hf: HfConfig) -> Decoder:
 
 
 def describe_qwen3_vl_moe(hf: HfConfig) -> Decoder:
-    return _with_tower(describe_qwen3_moe(hf), Qwen3Vision(hf), "gelu_pytorch_tanh")
+    # `transformers` ignores the key in this family.
+    normalises = Requirement("text_config.norm_topk_prob", hf["norm_topk_prob"] is not False, [True])
+    return _with_tower(describe_qwen3_moe(hf), Qwen3Vision(hf), "gelu_pytorch_tanh", normalises)
 
 
 def describe_qwen25_vl(hf: HfConfig) -> Decoder:
