@@ -59,8 +59,8 @@ def _attend(
     )
     is_half_on_gpu = query.is_cuda and query.dtype != torch.float32
     if is_half_on_gpu and segments.is_regular and window is None:
-        batched = (x.unflatten(0, (len(segments.key_lengths), -1)).transpose(1, 2) for x in (query, key, value))
-        output = scaled_dot_product_attention(*batched, is_causal=segments.causal, scale=scale, enable_gqa=True)
+        q, k, v = (x.unflatten(0, (len(segments.key_lengths), -1)).transpose(1, 2) for x in (query, key, value))
+        output = scaled_dot_product_attention(q, k, v, is_causal=segments.causal, scale=scale, enable_gqa=True)
         output = output.transpose(1, 2).flatten(0, 1)
     elif is_half_on_gpu:
         limits = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}

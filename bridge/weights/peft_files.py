@@ -86,8 +86,8 @@ def read_adapter(folder: Path, table: Table, dropout: float) -> tuple[Adapter, S
     if odd:
         raise BridgeError(f"{folder / CONFIG} has {', '.join(odd)}, and only plain LoRA is supported. Merge it first.")
     given = {key.name: config[key.name] for key in dataclasses.fields(LoraSettings) if config.get(key.name) is not None}
-    defaults: dict[str, Any] = {"r": 8, "lora_alpha": 8}
-    settings = LoraSettings(**defaults | given | {"lora_dropout": dropout})
+    values: dict[str, Any] = {"r": 8, "lora_alpha": 8, **given, "lora_dropout": dropout}
+    settings = LoraSettings(**values)
 
     known = candidates(table)
     names = [name for name in known if _names(name, ())[0] in stored or _names(name, known)[0] in stored]
