@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,11 @@ def read_adapter(folder: Path, table: Table, dropout: float) -> tuple[Adapter, S
     settings = LoraSettings(**values)
 
     known = candidates(table)
+    try:
+        for name in known:
+            settings.rank_and_scale(name)
+    except (TypeError, ValueError, ArithmeticError, AttributeError, re.error) as error:
+        raise BridgeError(f"{folder / CONFIG} has a bad r, lora_alpha or pattern of them ({error}).") from None
     names = [name for name in known if _names(name, ())[0] in stored or _names(name, known)[0] in stored]
     for down in [name for name in names if name.endswith(".experts.down_proj")]:
         # With one parameter adapted, only the shapes tell which.

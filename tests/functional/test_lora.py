@@ -220,6 +220,8 @@ def test_adapters_that_are_more_than_lora_are_refused(tiny, data, tmp_path):
     assert_refused(bridge(*words), "use_dora")
     random_adapter(tiny(), tmp_path / "start", ["q_proj", "lm_head"])
     assert_refused(bridge(*words), "lm_head")
+    (tmp_path / "start/adapter_config.json").write_text('{"r": 0}')
+    assert_refused(bridge(*words), "adapter_config.json has a bad r")
 
 
 def test_the_base_is_checked_on_use(tiny, data, tmp_path):
