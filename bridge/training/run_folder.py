@@ -100,6 +100,13 @@ def set_status(folder: Path, status: str) -> None:
     world.from_first_rank(lambda: replace_file(folder / STATUS, f"{status}\n".encode()))
 
 
+def _overwrite_status(path: Path, status: str) -> None:
+    """For any rank, at any time. In place, so that it needs no free space and a kill never leaves the file empty."""
+    with path.open("r+b", buffering=0) as file:
+        file.write(f"{status}\n".encode())
+        file.truncate()
+
+
 @contextlib.contextmanager
 def running(folder: Path, config: Config) -> Iterator[None]:
     """Keeps `status` current, for job scripts to which torchrun shows only one failing exit code."""
@@ -110,7 +117,7 @@ def running(folder: Path, config: Config) -> Iterator[None]:
         yield
     except Exception:
         with contextlib.suppress(OSError):  # a full disk may be the cause
-            (folder / STATUS).write_text("failed\n")
+            _overwrite_status(folder / STATUS, "failed")
         raise
 
 
@@ -121,7 +128,7 @@ def starting(save: str | None) -> Iterator[None]:
     def change(old: str, new: str) -> None:
         with contextlib.suppress(OSError):
             if save and (path := Path(save).expanduser() / STATUS).read_text() == f"{old}\n":
-                path.write_text(f"{new}\n")
+                _overwrite_status(path, new)
 
     change("preempted", "starting")
     try:
