@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -72,7 +73,7 @@ def open_corpus(
         content = source_key(sources[0], encoder, SAMPLED_BYTES // max(1, len(sources[0].files)))
         fingerprint = digest_of(content, seq_length, config.overlong, config.shuffle_buffer, settings)
         stream = StreamFeed(sources[0], encoder, seq_length, vocab_size, order_seed)
-        return Corpus(stream, None, _chain(validation), fingerprint, streamed=True)
+        return Corpus(stream, None, chain(validation), fingerprint, streamed=True)
     random = mock_samples(seq_length, vocab_size, seed)
     mock = _Opened(random, digest_of("mock", seq_length, vocab_size), len(random))
     prepared = [prepare(source) for source in sources] or [mock]
@@ -86,7 +87,7 @@ def open_corpus(
     ends = sources and None not in counts and (weights is None or len(sources) == 1)
     epoch_size = sum(filter(None, counts)) if ends else None
     fingerprint = digest_of([each.digest for each in prepared], feed.shares.round(12).tolist(), settings)
-    return Corpus(feed, epoch_size, _chain(validation), fingerprint, any(source.energon for source in sources))
+    return Corpus(feed, epoch_size, chain(validation), fingerprint, any(source.energon for source in sources))
 
 
 def open_documents(source: Source, tokenizer_folder: Path, vocab_size: int, trust_remote_code: bool) -> Documents:
@@ -150,10 +151,10 @@ def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
     return Samples(size - count, kept), Samples(count, lambda index: samples[held(index)])
 
 
-def _chain(parts: list[Samples]) -> Samples:
+def chain[T](parts: Sequence[Sequence[T]]) -> Samples[T]:
     starts = [0, *itertools.accumulate(map(len, parts))]
 
-    def sample(index: int) -> Sample:
+    def sample(index: int) -> T:
         part = bisect.bisect_right(starts, index) - 1
         return parts[part][index - starts[part]]
 

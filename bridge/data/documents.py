@@ -61,10 +61,10 @@ class LeftOut(Exception):
     """Raised for a sample that turns out, once it is read, not to be trained on."""
 
 
-class Samples(Sequence[Sample]):
+class Samples[T](Sequence[T]):
     """Samples that are made when asked for."""
 
-    def __init__(self, size: int, make: Callable[[int], Sample]) -> None:
+    def __init__(self, size: int, make: Callable[[int], T]) -> None:
         self.size, self.make = size, make
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class Samples(Sequence[Sample]):
         chosen = range(self.size)[index]
         return [self.make(each) for each in chosen] if isinstance(chosen, range) else self.make(chosen)
 
-    def without_left_out(self) -> "Samples":
+    def without_left_out(self) -> "Samples[T]":
         """Reads them all."""
         kept = []
         for index in range(self.size):
@@ -83,8 +83,13 @@ class Samples(Sequence[Sample]):
                 kept.append(index)
         return Samples(len(kept), lambda index: self.make(kept[index]))
 
-    def supervised(self) -> bool:
-        return any((sample.targets != IGNORED).any() for sample in self)
+    def supervised(self: "Samples[Sample]", first: int | None = None) -> bool:
+        """Whether there is anything to learn, from all of them or from the first few."""
+        for index in range(self.size)[:first]:
+            with contextlib.suppress(LeftOut):
+                if (self.make(index).targets != IGNORED).any():
+                    return True
+        return False
 
 
 def require_supervision(found: bool, path: str, seq_length: int) -> None:

@@ -21,7 +21,7 @@ from bridge.data.encoder import Encoder
 from bridge.data.energon_records import check_description, read_chat
 from bridge.data.media import BadRecord, needing
 from bridge.data.prepared import source_key, warn_of_omission
-from bridge.data.sample import IGNORED, Sample
+from bridge.data.sample import Sample
 from bridge.data.sources import Source
 from bridge.errors import BridgeError
 
@@ -82,14 +82,9 @@ class EnergonSplit:
         """Those that are left out raise LeftOut."""
         if not len(self.reader):
             raise BridgeError(f"{self.folder} has no sample in its {self.config.split} split. See its split.yaml.")
-        proof = range(min(len(self.reader), _PROOF_SAMPLES))
-        require_supervision(any(self._teaches(index) for index in proof), self.source.path, self.seq_length)
-        return Samples(len(self.reader), self._sample)
-
-    def _teaches(self, index: int) -> bool:
-        with contextlib.suppress(LeftOut):
-            return bool((self._sample(index).targets != IGNORED).any())
-        return False
+        samples = Samples(len(self.reader), self._sample)
+        require_supervision(samples.supervised(_PROOF_SAMPLES), self.source.path, self.seq_length)
+        return samples
 
     def _sample(self, index: int) -> Sample:
         with self.lock:

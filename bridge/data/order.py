@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from bridge.data.documents import LeftOut
-from bridge.data.sample import Sample
 from bridge.errors import BridgeError
 
 
@@ -36,27 +35,30 @@ def check_position(position: dict[str, Any], fits: bool) -> None:
         )
 
 
-class BlendedFeed:
+class BlendedFeed[T]:
     """Draws from the source that is furthest behind its weight, as Megatron does. Each has epochs of its own."""
 
-    def __init__(self, sources: Sequence[Sequence[Sample]], weights: Sequence[float], seed: int | None) -> None:
+    def __init__(self, sources: Sequence[Sequence[T]], weights: Sequence[float], seed: int | None) -> None:
         self.sources, self.seed = sources, seed
         self.shares = np.array(weights) / sum(weights)
         self.taken = np.zeros(len(sources), dtype=np.int64)
 
-    def take(self, count: int) -> list[Sample]:
-        samples: list[Sample] = []
+    def take(self, count: int) -> list[T]:
+        samples: list[T] = []
         while len(samples) < count:
             with contextlib.suppress(LeftOut):
                 samples.append(self._next())
         return samples
 
-    def _next(self) -> Sample:
+    def _next(self) -> T:
         which = int(np.argmax(self.shares * (self.taken.sum() + 1) - self.taken))
         source = self.sources[which]
         epoch, index = divmod(int(self.taken[which]), len(source))
         self.taken[which] += 1
-        return source[index if self.seed is None else shuffled(index, len(source), f"{self.seed} {which} {epoch}")]
+        return source[index if self.seed is None else self._shuffled(which, index, f"{self.seed} {which} {epoch}")]
+
+    def _shuffled(self, which: int, index: int, key: str) -> int:
+        return shuffled(index, len(self.sources[which]), key)
 
     def position(self) -> dict[str, Any]:
         return {"taken": self.taken.tolist()}

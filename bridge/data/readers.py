@@ -42,8 +42,13 @@ def read_file(file: Path, sample_by: str) -> Records:
             case "text":
                 yield from _read_text(file, sample_by)
             case "parquet":
-                batches = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20).iter_batches(256)
-                yield from numbered_rows(row for batch in batches for row in batch.to_pylist())
+                parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+                if "vae_latent_bytes" in parquet.schema_arrow.names:
+                    raise BridgeError(
+                        f"{file} holds video latents, which are prepared already and which no language model reads. "
+                        "Train on it as it is, with a video pipeline in --hf-path."
+                    )
+                yield from numbered_rows(row for batch in parquet.iter_batches(256) for row in batch.to_pylist())
             case "arrow":
                 batches = pa.ipc.open_stream(pa.input_stream(file))
                 yield from numbered_rows(row for batch in batches for row in batch.to_pylist())

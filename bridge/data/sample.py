@@ -37,10 +37,10 @@ class Sample:
         return cls(inputs, targets, (len(inputs),), origin, tuple(visuals))
 
 
-class Feed(Protocol):
+class Feed[T](Protocol):
     """Training samples in an order that depends on the data and the seed alone, epoch after epoch."""
 
-    def take(self, count: int) -> list[Sample]:
+    def take(self, count: int) -> list[T]:
         """The next `count` samples, running on into the next epoch."""
 
     def position(self) -> dict[str, Any]:
@@ -51,11 +51,11 @@ class Feed(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Corpus:
-    """A run's data."""
+class Corpus[T]:
+    """A run's data: samples of tokens, or clips."""
 
-    feed: Feed
+    feed: Feed[T]
     epoch_size: int | None  # samples in an epoch; None for a source without a known end
-    validation: Sequence[Sample]
+    validation: Sequence[T]
     fingerprint: str  # changes with the training samples, but not with where their files lie
     streamed: bool = False  # reading is costly, so one rank reads for all
