@@ -126,13 +126,15 @@ def _overlong(documents: Documents, action: str, seq_length: int) -> np.ndarray:
             f"{len(found)} of {len(documents)} samples are longer than model.seq_length={seq_length}; "
             f"the first is {documents.origin(int(found[0]))}."
         )
-        if action == "error":
-            longest = (documents.bounds[found + 1] - documents.bounds[found]).max()
-            raise BridgeError(
-                f"{summary} Set model.seq_length={longest} to fit them, or dataset.overlong=truncate or drop."
-            )
-        logger.warning("%s They are %s.", summary, "dropped" if action == "drop" else "truncated")
+        longest = (documents.bounds[found + 1] - documents.bounds[found]).max()
+        report_overlong(action, summary, f"Set model.seq_length={longest} to fit them")
     return found
+
+
+def report_overlong(action: str, summary: str, remedy: str) -> None:
+    if action == "error":
+        raise BridgeError(f"{summary} {remedy}, or set dataset.overlong=truncate or drop.")
+    logger.warning("%s Such samples are %s.", summary, "dropped" if action == "drop" else "truncated")
 
 
 def _windows(documents: Documents, attend_across: bool, seq_length: int, vocab_size: int) -> Samples:

@@ -102,7 +102,7 @@ class Encoder:
             self._check_placeholders(self.vision, chat, text)
         if not (self.vision and chat.media):
             return Tokens(*self._label(text, spans, add_special_tokens=False)[:2], omitted)
-        media = [replace(each, folder=media_folder) for each in chat.media]
+        media = [replace(each, folder=media_folder).measured() for each in chat.media]
         layouts = [self.vision.layout(each) for each in media]
         texts = ([layout.text for each, layout in zip(media, layouts, strict=True) if each.kind == k] for k in KINDS)
         (expanded,), (changes,) = self.vision.processor.get_text_with_replacements([text], *texts)

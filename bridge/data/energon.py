@@ -5,7 +5,6 @@ is not used: that order depends on the ranks and workers, and it imports whateve
 """
 
 import contextlib
-import logging
 import threading
 import weakref
 from dataclasses import replace
@@ -16,7 +15,7 @@ import numpy as np
 import yaml
 
 from bridge.data.cache import SAMPLED_BYTES, digest_of
-from bridge.data.documents import Documents, LeftOut, Samples, require_supervision
+from bridge.data.documents import Documents, LeftOut, Samples, report_overlong, require_supervision
 from bridge.data.encoder import Encoder
 from bridge.data.energon_records import check_description, read_chat
 from bridge.data.media import BadRecord, needing
@@ -24,8 +23,6 @@ from bridge.data.prepared import source_key, warn_of_omission
 from bridge.data.sample import Sample
 from bridge.data.sources import Source
 from bridge.errors import BridgeError
-
-logger = logging.getLogger(__name__)
 
 _PROOF_SAMPLES = 1000  # a split that starts with this many samples and nothing to learn is refused
 
@@ -112,12 +109,8 @@ class EnergonSplit:
 
     def _overlong(self, summary: str) -> None:
         action = self.config.overlong
-        if action == "error":
-            raise BridgeError(
-                f"{summary} Raise that, lower dataset.max_pixels, or set dataset.overlong=truncate or drop."
-            )
         if action not in self.warned:
+            report_overlong(action, summary, "Raise that, lower dataset.max_pixels")
             self.warned.add(action)
-            logger.warning("%s Such samples are %s.", summary, "dropped" if action == "drop" else "truncated")
         if action == "drop":
             raise LeftOut

@@ -3,12 +3,14 @@
 import contextlib
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from bridge.errors import BridgeError
 
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpeg", ".gif")
 _ORIENTATION = 0x0112  # the EXIF tag; values above 4 swap height and width
 
 
@@ -37,6 +39,7 @@ class Media:
     files: tuple[str | bytes, ...]  # paths or contents: one file, or a video's frames
     fps: float | None = None  # of a list of frames, and of nothing else
     folder: str = ""  # that the paths start from
+    known_shape: Shape | None = None  # of a video file, which must be read to its end to count the frames
 
     @property
     def is_video_file(self) -> bool:
@@ -56,8 +59,13 @@ class Media:
         except Exception as error:  # the decoders share no base class
             raise BadRecord(f"{name} cannot be read ({error}). Replace it, or remove the record.") from error
 
+    def measured(self) -> "Media":
+        return replace(self, known_shape=self.shape()) if self.is_video_file else self
+
     def shape(self) -> Shape:
         """Of the upright picture, without decoding more than a video's first frame."""
+        if self.known_shape:
+            return self.known_shape
         with self.open(0) as file:
             if self.is_video_file:
                 return _video_shape(file)

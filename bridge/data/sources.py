@@ -12,6 +12,7 @@ from typing import Any
 from bridge.data.config import DatasetConfig
 from bridge.data.readers import KNOWN_SUFFIXES, Records, file_format, numbered_rows, read_file
 from bridge.errors import BridgeError
+from bridge.models.hub import is_hub_id
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ def _find_files(path: str) -> list[Path]:
     pattern = f"{glob.escape(str(local))}/**" if local.is_dir() else str(local)
     found = sorted(Path(name) for name in glob.glob(pattern, recursive=True))  # noqa: PTH207 (Path.glob has hidden files)
     if not found:
-        if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not file_format(local) and local not in pair:
+        if is_hub_id(path) and not file_format(local) and local not in pair:
             return []
         raise BridgeError(f"The data path {path} does not exist. Give a file, folder, glob or hub data set.")
     found = [file for file in found if not file.is_dir() and not _NOT_DATA.fullmatch(file.name)]

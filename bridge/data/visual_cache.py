@@ -6,23 +6,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bridge.data.cache import digest_of
-from bridge.data.media import Media
+from bridge.data.media import Media, Shape
 from bridge.data.vision import Placed, Vision
 
 
 def dump_visuals(visuals: Sequence[Placed]) -> bytes:
     def row(each: Placed) -> list[object]:
         files = [file if isinstance(file, str) else [base64.b64encode(file).decode()] for file in each.media.files]
-        return [each.media.kind, files, each.media.fps, each.start, each.stop, each.grid, each.seconds_per_frame]
+        place = [each.start, each.stop, each.grid, each.seconds_per_frame]
+        return [each.media.kind, files, each.media.fps, *place, *(each.media.known_shape or ())]
 
     return json.dumps([row(each) for each in visuals]).encode()
 
 
 def load_visuals(data: bytes, vision: Vision, folder: str) -> list[Placed]:
     visuals = []
-    for kind, stored, fps, start, stop, grid, seconds in json.loads(data):
+    for kind, stored, fps, start, stop, grid, seconds, *shape in json.loads(data):
         files = tuple(file if isinstance(file, str) else base64.b64decode(file[0]) for file in stored)
-        visuals.append(Placed(vision, Media(kind, files, fps, folder), start, stop, tuple(grid), seconds))
+        media = Media(kind, files, fps, folder, Shape(*shape) if shape else None)
+        visuals.append(Placed(vision, media, start, stop, tuple(grid), seconds))
     return visuals
 
 
