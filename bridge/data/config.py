@@ -47,7 +47,7 @@ class DatasetConfig:
     image_size: list[int] | None = None  # [height, width] of every image and frame, instead of those bounds
     max_tiles: int | None = None  # of an image, for a model that cuts tiles
     video_fps: float | None = None  # frames taken from each second of a video file; by default the processor's
-    max_num_frames: int | None = None  # of a video; they are spread evenly over it
+    max_num_frames: int | None = None  # of a video; spread evenly over it, or for a video model from its start
 
     def check(self) -> None:
         """Refuse values that are wrong, or that could not take effect."""

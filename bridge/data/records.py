@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge.data.media import BadRecord, Media
-from bridge.data.parts import Attachments
+from bridge.data.media import IMAGE_SUFFIXES, BadRecord, Media
+from bridge.data.parts import Attachments, locate
 from bridge.data.sample import IGNORED
 from bridge.data.vision import Placed
 
@@ -33,6 +33,8 @@ _SYNONYMS = {
     **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
     **dict.fromkeys(("train", "loss"), "weight"),
 }
+_FILE_COLUMNS = ("video", "image", "path", "video_path", "image_path", "media_path", "file_name", "file")
+_CAPTION_COLUMNS = ("caption", "cap", "prompt", "text")
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,42 @@ class Tokens:
     visuals: tuple[Placed, ...] = ()
 
 
-def parse_record(raw: Any, form: str, columns: dict[str, str]) -> Chat | Completion | Tokens | str:
+def _rename(raw: Any, columns: dict[str, str]) -> tuple[Record, Record]:
+    """The record under our names, and the part of it that the user has named."""
     record = _fields(raw, "a record")
     renamed = {ours.lower(): record.pop(theirs.lower(), None) for ours, theirs in columns.items()}
     if columns and all(value is None for value in renamed.values()):
         raise BadRecord(f"dataset.columns names {list(columns.values())}, but the columns are {list(raw)}.")
-    record |= {name: value for name, value in renamed.items() if value is not None}
+    return record | {name: value for name, value in renamed.items() if value is not None}, renamed
+
+
+def parse_captioned(raw: Any, columns: dict[str, str]) -> tuple[Media, list[str]]:
+    """A video or an image, and its one or more captions."""
+    if unread := [name for name in columns if name.lower() not in ("video", "image", "caption")]:
+        raise BadRecord(f"dataset.columns.{unread[0]} is not read. Name the column of video, image or caption.")
+    record, renamed = _rename(raw, columns)
+
+    def column(names: tuple[str, ...]) -> str:
+        chosen = [name for name in names if name in renamed] or names  # what the user has named has no stand-in
+        if found := next((name for name in chosen if record.get(name)), None):
+            return found
+        raise BadRecord(
+            f"`{chosen[0]}` is missing or empty, among the columns {list(raw)}. Fill it in; for a column of another "
+            f"name, set dataset.columns.{chosen[0]}."
+        )
+
+    file_column, captions = column(_FILE_COLUMNS), record[column(_CAPTION_COLUMNS)]
+    captions = captions if isinstance(captions, list) else [captions]
+    if not all(isinstance(caption, str) and caption.strip() for caption in captions):
+        raise BadRecord(f"a caption must be text that is not blank, not {captions!r:.60}.")
+    file = locate(record[file_column])
+    file = file.strip() if isinstance(file, str) else file
+    is_image = file.lower().endswith(IMAGE_SUFFIXES) if isinstance(file, str) else file_column.startswith("image")
+    return Media("image" if is_image else "video", (file,)), [caption.strip() for caption in captions]
+
+
+def parse_record(raw: Any, form: str, columns: dict[str, str]) -> Chat | Completion | Tokens | str:
+    record, renamed = _rename(raw, columns)
     if form == "auto":
         # Columns that the user has named say more than those that happen to be there.
         forms = (form for names in (renamed, record) for column, form in _FORM_BY_COLUMN.items() if column in names)
