@@ -29,6 +29,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck docker/bridge-node docker/install.sh docker/slurm.sbatch
+	$(BIN)/hadolint docker/Dockerfile
+	$(BIN)/kubernetes-validate --strict docker/kubernetes.yaml
 
 .venv/installed: GROUP = dev
 .venv-oldest/installed: GROUP = oldest

@@ -36,3 +36,10 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def wan(tmp_path_factory):
+    from tests.tiny_pipeline import save_tiny_pipeline
+
+    return save_tiny_pipeline(tmp_path_factory.mktemp("wan"))

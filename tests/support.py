@@ -19,7 +19,7 @@ from tests.tiny_models import VOCABULARY
 
 SHARED = Path(__file__).parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published files in ../shared")
-MODEL_TYPES = sorted({family.model_type for family in FAMILIES.values()})
+MODEL_TYPES = sorted({family.model_type for family in FAMILIES.values()} - {"diffusers"})
 _WORDS = np.setdiff1d(np.arange(VOCABULARY), [120, 121])  # not the placeholders of images and videos
 _AXES = {
     "tp": "model.tensor_model_parallel_size",

@@ -15,6 +15,7 @@ def add_commands(commands: Any) -> None:
     exporter.add_argument("--hf-path", required=True, help="the folder to write")
     exporter.add_argument("--hf-model", help="the config for another trainer's checkpoint, or a LoRA run's base")
     exporter.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter for peft, not merged")
+    exporter.add_argument("--ema", action="store_true", help="write the moving average of the weights")
     exporter.set_defaults(run=_export)
 
     for parser in (importer, exporter):
@@ -35,5 +36,5 @@ def _export(args: argparse.Namespace) -> None:
 
     model = Pretrained.open(args.hf_model) if args.hf_model else None
     export = export_adapter if args.adapter else export_checkpoint
-    export(args.megatron_path, args.hf_path, model, args.torch_dtype, args.overwrite)
+    export(args.megatron_path, args.hf_path, model, args.torch_dtype, args.overwrite, args.ema)
     print(f"Wrote {args.hf_path}.")

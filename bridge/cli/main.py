@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from bridge.cli import convert, data, report, train
+from bridge.cli import convert, data, generate, plan, report, train
 from bridge.cli.options import split_overrides, switches_of
 from bridge.errors import BridgeError, Preempted
 
@@ -18,7 +18,7 @@ from bridge.errors import BridgeError, Preempted
 def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bridge", description="Train Hugging Face models on Megatron-Core.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, convert, data, report):
+    for module in (train, plan, convert, data, generate, report):
         module.add_commands(commands)
     rest, overrides = split_overrides(words, switches_of(parser))
     if not hasattr(args := parser.parse_args(rest), "overrides"):

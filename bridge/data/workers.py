@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -95,6 +96,7 @@ def _receive(worker: Any, batch: Batch) -> Encoded:
 
 
 def _serve() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler may signal every process, and the run has yet to save
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not get into the replies
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):

@@ -113,9 +113,15 @@ class RowLinear(_Accumulating, tensor_parallel.RowParallelLinear):
     pass
 
 
-def replicated_parameter(config: Any, *shape: int) -> torch.nn.Parameter:
+def with_bias(linear: type, bias: bool) -> Any:
+    """Megatron-Core has one switch for all biases, where models have one for each linear."""
+    # A bias that is handed on, not added, becomes an output of a recomputed MLP, whose backward then never ends.
+    return lambda *args, **kwargs: linear(*args, **kwargs | {"bias": bias, "skip_bias_add": False})
+
+
+def replicated_parameter(config: Any, *shape: int, dtype: torch.dtype | None = None) -> torch.nn.Parameter:
     """For a layer that is whole on each TP rank and sees other tokens on each, so that its gradients are summed."""
-    parameter = torch.nn.Parameter(torch.empty(shape, device=current_device(), dtype=config.params_dtype))
+    parameter = torch.nn.Parameter(torch.empty(shape, device=current_device(), dtype=dtype or config.params_dtype))
     parameter.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
     return parameter
 
@@ -123,10 +129,10 @@ def replicated_parameter(config: Any, *shape: int) -> torch.nn.Parameter:
 class ReplicatedLinear(torch.nn.Module):
     """Its weight may have further axes, as a patch embedding's does."""
 
-    def __init__(self, config: Any, rows: int, *columns: int, bias: bool = False) -> None:
+    def __init__(self, config: Any, rows: int, *columns: int, bias: bool = False, dtype: Any = None) -> None:
         super().__init__()
-        self.weight = replicated_parameter(config, rows, *columns)
-        self.bias = replicated_parameter(config, rows) if bias else None
+        self.weight = replicated_parameter(config, rows, *columns, dtype=dtype)
+        self.bias = replicated_parameter(config, rows, dtype=dtype) if bias else None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return _Linear.apply(inputs, self.weight, self.bias, None, False, *_low_rank(self, inputs))

@@ -19,7 +19,7 @@ from bridge.weights.hf_files import SafetensorsWriter
 from bridge.weights.lazy import Box, LazyTensor, Store
 from bridge.weights.live import Gatherer, Shard, host_copies, load_shards, model_shards, settle, unwrapped, write_shards
 from bridge.weights.megatron_files import Record, iteration_name
-from bridge.weights.output import refuse_existing, staged, write_files
+from bridge.weights.output import refuse_existing, staged
 from bridge.weights.table import CARRIED_PREFIX
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -81,12 +81,12 @@ class Built:
         view, tensors = self.hf_weights()
 
         def write(folder: Path) -> None:
-            writer = SafetensorsWriter(folder, view)
+            writer = SafetensorsWriter(folder / self.source.body, view, self.source.stem)
             for name, tensor in tqdm(tensors, label, len(view), disable=not label):
                 writer.write(name, 0, tensor)
-            write_files(folder, assets or self.source.assets(self.dtype))
+            self.source.complete_export(folder, assets or self.source.assets(self.dtype))
 
-        _write_on_first_rank(tensors, write, output, overwrite, conversion.HF_OUTPUT)
+        _write_on_first_rank(tensors, write, output, overwrite, self.source.owned)
 
     def save_adapter(self, output: Path, overwrite: bool, assets: Mapping[str, bytes] | None = None) -> None:
         tensors = self._factors()
@@ -95,7 +95,7 @@ class Built:
             assert self.adapter
             factors = (tensor for _, tensor in tensors)
             peft_files.write_adapter(folder, self.adapter, factors, self.dtype, self.source.reference())
-            write_files(folder, conversion.adapter_assets(assets or self.source.assets()))
+            self.source.complete_adapter(folder, assets or self.source.assets())
 
         _write_on_first_rank(tensors, write, output, overwrite, conversion.ADAPTER_OUTPUT)
 

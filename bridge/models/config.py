@@ -31,6 +31,10 @@ class ModelConfig:
     freeze_vision_model: bool = False
     freeze_vision_projection: bool = False
 
+    vsa_sparsity: float | None = None  # of a video model's self-attention; dense when unset
+    vsa_decay_rate: float | None = None  # with the next key, sparsity starts at 0 and rises by this much at a time
+    vsa_decay_interval_steps: int | None = None
+
     recompute_granularity: str | None = None  # full or selective
     recompute_method: str | None = None  # under full: uniform (the default) or block
     recompute_num_layers: int | None = None  # under full: 1 by default

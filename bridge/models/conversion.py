@@ -1,6 +1,7 @@
 """Checkpoints to and from Hugging Face files, offline and a window at a time."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,21 +23,9 @@ from bridge.weights.megatron_files import (
     write_metadata,
     write_store,
 )
-from bridge.weights.output import refuse_existing, staged, write_files
-from bridge.weights.table import CARRIED_PREFIX, Table
+from bridge.weights.output import refuse_existing, staged
+from bridge.weights.table import Table, carried_shapes
 
-# Beside what a new model brings itself, the files of an old one that would be read as part of it.
-HF_OUTPUT = (
-    "config.json",
-    *(
-        f"{stem}{part}"
-        for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin"))
-        for part in (f".{suffix}", f".{suffix}.index.json", f"-{'[0-9]' * 5}-of-{'[0-9]' * 5}.{suffix}")
-    ),
-    *("generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"),
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
-    *(peft_files.CONFIG, peft_files.WEIGHTS),
-)
 ADAPTER_OUTPUT = (peft_files.CONFIG,)
 MEGATRON_OUTPUT = (TEXT_TRACKER, STATE_TRACKER)
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -52,7 +41,7 @@ def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
 
 def _cast(store: Store, dtype: torch.dtype | None, table: Table) -> Store:
     names = {name for rule in table.rules if rule.dtype for name in (rule.key, rule.parts[0].name)}
-    pinned = tuple({name.rpartition(".")[2] for name in names})  # so also in layers that are only carried along
+    pinned = tuple({re.split(r"\.\d+(?=\.)", name)[-1] for name in names})  # so also in layers that are only carried
     return {
         name: tensor if name.endswith(pinned) or not dtype else dataclasses.replace(tensor, dtype=dtype)
         for name, tensor in store.items()
@@ -103,6 +92,7 @@ def export_checkpoint(
     given: Pretrained | None = None,
     dtype: str | torch.dtype | None = None,
     overwrite: bool = False,
+    averaged: bool = False,
 ) -> None:
     """`given` supplies the config and tokenizer, or for a LoRA checkpoint the base that its adapter is merged into."""
     output, dtype, iteration = Path(hf_path).expanduser(), parse_dtype(dtype), _iteration_at(megatron_path)
@@ -112,18 +102,18 @@ def export_checkpoint(
         model = given.with_weights_of(iteration)
     else:
         model = dataclasses.replace(Pretrained.open(iteration), base=given.path if given else None)
+    model.is_averaged = averaged
     store = model.weights()
-    carried = {key.removeprefix(CARRIED_PREFIX): store[key].shape for key in store if key.startswith(CARRIED_PREFIX)}
-    table = model.table.carrying(carried)
+    table = model.table.carrying(carried_shapes(store))
     hf = table.to_hf(store)
     for name, original in manifest.get("hf_dtypes", {}).items():
         hf[name].dtype = parse_dtype(original) or hf[name].dtype
     hf = _cast(hf, dtype, table)
     if given or "adapter" in manifest:  # the config may then speak of other weights
         dtype = max(hf.values(), key=lambda tensor: tensor.nbytes).dtype
-    with staged(output, overwrite, HF_OUTPUT) as folder:
-        write_hf_files(folder, hf, "Exporting")
-        write_files(folder, model.assets(dtype))
+    with staged(output, overwrite, model.owned) as folder:
+        write_hf_files(folder / model.body, hf, "Exporting", model.stem)
+        model.complete_export(folder, model.assets(dtype))
 
 
 def export_adapter(
@@ -132,12 +122,13 @@ def export_adapter(
     given: Pretrained | None = None,
     dtype: str | torch.dtype | None = None,
     overwrite: bool = False,
+    averaged: bool = False,
 ) -> None:
     """Needs no base. If one is given, it is checked, and named in the adapter's config."""
     output, dtype, iteration = Path(hf_path).expanduser(), parse_dtype(dtype), _iteration_at(megatron_path)
     if not (saved := read_manifest(iteration).get("adapter")):
         raise BridgeError(f"{iteration} is not of a LoRA run, so it has no adapter. Leave out --adapter.")
-    model = Pretrained.open(iteration)
+    model = dataclasses.replace(Pretrained.open(iteration), is_averaged=averaged)
     if given and given.path:
         model.base_weights(saved, given.path)
     adapter, factors = model.read_adapter(iteration)
@@ -145,9 +136,4 @@ def export_adapter(
     with staged(output, overwrite, ADAPTER_OUTPUT) as folder:
         dtype, base = dtype or next(iter(tensors)).dtype, given.reference() if given else saved["base"]
         peft_files.write_adapter(folder, adapter, (tensor.load() for tensor in tensors), dtype, base)
-        write_files(folder, adapter_assets(model.assets()))
-
-
-def adapter_assets(assets: Mapping[str, bytes]) -> dict[str, bytes]:
-    """With a config.json, `transformers` would take the folder for a whole model."""
-    return {name: content for name, content in assets.items() if name != "config.json"}
+        model.complete_adapter(folder, model.assets())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from bridge.models.hf_config import HfConfig
 from bridge.models.vision import Vision
@@ -41,6 +41,7 @@ class Decoder:
     experts: Experts | None = None
     vision: Vision | None = None
     requirements: Sequence[Requirement] = ()
+    makes_video: ClassVar[bool] = False
 
     @property
     def layers(self) -> int:
@@ -63,6 +64,17 @@ class Decoder:
     @property
     def mlp_size(self) -> int:
         return self.hf[self.mlp_size_key]
+
+    def shared_requirements(self) -> list[Requirement]:
+        """Those of all models of this kind, beside the family's own."""
+        hf, rope = self.hf, self.hf.rope
+        return [
+            Requirement("hidden_act", hf["hidden_act"], ("silu", "swish")),
+            Requirement("attention_dropout", hf["attention_dropout"] or 0, (0,)),
+            Requirement("rope_parameters.rope_type", rope["rope_type"], ("default", "llama3", "linear", "yarn")),
+            Requirement("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
+            Requirement("is_causal", hf["is_causal"] is not False, (True,)),
+        ]
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

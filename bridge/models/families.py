@@ -13,6 +13,7 @@ from bridge.models.llama4 import description as llama4
 from bridge.models.qwen import describe_qwen2, describe_qwen3, describe_qwen3_moe, qwen3_moe_table
 from bridge.models.qwen_vl import description as qwen_vl
 from bridge.models.tables import decoder_table
+from bridge.models.wan import description as wan
 from bridge.runtime.launch import launch
 from bridge.weights.table import Table
 
@@ -36,14 +37,11 @@ def register_family(family: Family) -> None:
 
 
 def find_family(hf: HfConfig) -> Family:
-    architectures = hf.values.get("architectures")
     for family in FAMILIES.values():
-        if family.model_type == hf.values.get("model_type") and family.architecture in (
-            architectures or [family.architecture]
-        ):
+        if family.model_type == hf.model_type and family.architecture in (hf.architectures or [family.architecture]):
             return family
     raise BridgeError(
-        f"The architecture {', '.join(architectures or ['?'])} (model_type {hf.values.get('model_type')}) is not "
+        f"The architecture {', '.join(hf.architectures or ['?'])} (model_type {hf.model_type}) is not "
         f"supported. Choose a model of {', '.join(FAMILIES)}, or add its family with `bridge.register_family`."
     )
 
@@ -65,6 +63,7 @@ def _fused(table: Callable[..., Table]) -> list[Callable[[Decoder], Table]]:
 
 _QWEN_VL = "bridge.models.qwen_vl.provider:QwenVLProvider"
 _LLAMA4 = "bridge.models.llama4.provider:Llama4Provider"
+_WAN = "bridge.models.wan.provider:WanProvider"
 _DEEPSEEK = "bridge.models.deepseek.provider:DeepSeekProvider"
 for _family in (
     Family("LlamaForCausalLM", "llama", describe_llama),
@@ -96,5 +95,6 @@ for _family in (
     Family(
         "DeepseekV3ForCausalLM", "deepseek_v3", describe_deepseek, deepseek_table, _DEEPSEEK, _fused(deepseek_table)
     ),
+    Family("WanTransformer3DModel", "diffusers", wan.describe_wan, wan.wan_table, _WAN, [wan.gated_wan_table]),
 ):
     register_family(_family)

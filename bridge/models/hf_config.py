@@ -12,6 +12,7 @@ _DTYPE_KEYS = {"dtype", "torch_dtype"}
 _INCIDENTAL = {*_DTYPE_KEYS, "transformers_version", "_name_or_path", "use_cache", "quantization_config", "auto_map"}
 _INCIDENTAL |= {"architectures", "bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings"}
 _INCIDENTAL |= {"initializer_range", "max_window_layers", "router_aux_loss_coef", "output_router_logits"}
+_INCIDENTAL |= {"_diffusers_version"}
 _SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"]
 _SIZES += ["num_key_value_heads", "moe_intermediate_size", "num_experts_per_tok"]
 
@@ -22,6 +23,14 @@ class HfConfig:
     def __init__(self, values: dict[str, Any], parent: tuple["HfConfig", str] | None = None) -> None:
         self.values, self._parent = values, parent
         self.text: dict[str, Any] = values.get("text_config") or values  # the language model's, as the file has them
+
+    @property
+    def model_type(self) -> str | None:
+        return self.values.get("model_type")
+
+    @property
+    def architectures(self) -> list[str]:
+        return self.values.get("architectures") or []
 
     @functools.cached_property
     def parsed(self) -> Any:
@@ -97,7 +106,7 @@ class HfConfig:
         """With `model.hf_config.*` applied."""
         if not edits:
             return self
-        result = HfConfig(self._edited_values(dict(edits), "model.hf_config."))
+        result = type(self)(self._edited_values(dict(edits), "model.hf_config."))
         _ = result.parsed
         return result
 

@@ -54,6 +54,6 @@ def download(repository: str, patterns: Sequence[str], revision: str | None = No
         ) from None
 
 
-def read_assets(folder: Path) -> dict[str, bytes]:
-    paths = [path for pattern in ASSET_PATTERNS for path in folder.glob(pattern) if path.is_file()]
+def read_assets(folder: Path, patterns: Sequence[str]) -> dict[str, bytes]:
+    paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

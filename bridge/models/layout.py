@@ -4,7 +4,7 @@ from bridge.errors import BridgeError, require_at_least, require_choice
 from bridge.models.config import ModelConfig
 from bridge.models.decoder import Decoder
 
-ROPE_TYPES = ("default", "llama3", "linear", "yarn")
+SPARSITY = ("vsa_sparsity", "vsa_decay_rate", "vsa_decay_interval_steps")
 BALANCING = ("moe_aux_loss_coeff", "moe_router_bias_update_rate")
 FREEZING = ("freeze_language_model", "freeze_vision_model", "freeze_vision_projection")
 _COUNTS = (
@@ -16,6 +16,7 @@ _COUNTS = (
     "num_layers_in_first_pipeline_stage",
     "num_layers_in_last_pipeline_stage",
     "recompute_num_layers",
+    "vsa_decay_interval_steps",
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
 )
@@ -24,6 +25,19 @@ _COUNTS = (
 def check_settings(config: ModelConfig) -> None:
     require_at_least(1, {f"model.{name}": getattr(config, name) for name in _COUNTS})
     require_at_least(0, {f"model.{name}": getattr(config, name) for name in BALANCING})
+    if (
+        not 0 <= (config.vsa_sparsity or 0) < 1
+        or not 0 < (1 if config.vsa_decay_rate is None else config.vsa_decay_rate) <= 1
+    ):
+        raise BridgeError(
+            "model.vsa_sparsity must be at least 0 and below 1, and model.vsa_decay_rate above 0 and at most 1."
+        )
+    if (config.vsa_decay_rate or config.vsa_decay_interval_steps) and not all(
+        getattr(config, name) for name in SPARSITY
+    ):
+        raise BridgeError(
+            "A ramp needs model.vsa_decay_rate, model.vsa_decay_interval_steps and model.vsa_sparsity above 0."
+        )
     if all(getattr(config, name) for name in FREEZING):
         raise BridgeError("All three model.freeze_* keys are set, which leaves nothing to train. Unset one.")
     require_choice("model.recompute_granularity", config.recompute_granularity, (None, "full", "selective"))
@@ -64,15 +78,7 @@ def check_world(config: ModelConfig, ranks: int) -> None:
 
 def check_function(decoder: Decoder) -> None:
     """Refuse a config value that would change what the model computes and is not implemented."""
-    hf, rope = decoder.hf, decoder.hf.rope
-    for name, value, implemented in (
-        ("hidden_act", hf["hidden_act"], ("silu", "swish")),
-        ("attention_dropout", hf["attention_dropout"] or 0, (0,)),
-        ("rope_parameters.rope_type", rope["rope_type"], ROPE_TYPES),
-        ("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)),
-        ("is_causal", hf["is_causal"] is not False, (True,)),
-        *decoder.requirements,
-    ):
+    for name, value, implemented in (*decoder.shared_requirements(), *decoder.requirements):
         if value not in implemented:
             raise BridgeError(
                 f"The model's {name} is {value}, and only {', '.join(map(str, implemented))} is implemented. "
@@ -104,6 +110,8 @@ def _check_parts(config: ModelConfig, decoder: Decoder) -> None:
         for name in [] if is_there else names:
             if (value := getattr(config, name)) and value != getattr(ModelConfig(), name):
                 raise BridgeError(f"model.{name} has no effect, as this model has no {part}. Remove it.")
+    if config.vsa_sparsity is not None and not decoder.makes_video:
+        raise BridgeError("model.vsa_sparsity is for video diffusion, and this is a language model. Remove it.")
     if not experts:
         return
     if (chosen := decoder.hf["num_experts_per_tok"]) > experts.count:

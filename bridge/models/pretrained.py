@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,13 +15,14 @@ from bridge.models import hub
 from bridge.models.decoder import Decoder
 from bridge.models.families import Family, find_family
 from bridge.models.hf_config import HfConfig
-from bridge.weights import checkpoint
+from bridge.weights import checkpoint, peft_files
 from bridge.weights.adapter import Adapter, LoraSettings
-from bridge.weights.hf_files import WEIGHT_FILES, read_hf_files, read_json, weight_files
+from bridge.weights.hf_files import read_hf_files, read_json, weight_files, weight_names
 from bridge.weights.lazy import Shape, Store, are_equal
 from bridge.weights.megatron_files import find_iteration
+from bridge.weights.output import write_files
 from bridge.weights.quantised import dequantised
-from bridge.weights.table import CARRIED_PREFIX, Table
+from bridge.weights.table import Table, carried_shapes
 
 
 @dataclass
@@ -36,13 +37,35 @@ class Pretrained:
     # What opening its weights has shown: which of the family's tables they follow, and what else to carry along.
     spelling: int = 0
     kept: dict[str, Shape] = field(default_factory=dict)
+    is_averaged: bool = False  # a checkpoint's weights are those of its moving average
+
+    # How its folder is laid out.
+    body: ClassVar[str] = ""  # where the config and the weights are
+    stem: ClassVar[str] = "model"  # of the weights' files
+    config_type: ClassVar[type[HfConfig]] = HfConfig
+    asset_patterns: ClassVar[tuple[str, ...]] = hub.ASSET_PATTERNS
+    # Beside what a new model brings itself, the files of an old one that would be read as part of it.
+    owned: ClassVar[tuple[str, ...]] = (
+        "config.json",
+        *(
+            f"{stem}{part}"
+            for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin"))
+            for part in (f".{suffix}", f".{suffix}.index.json", f"-{'[0-9]' * 5}-of-{'[0-9]' * 5}.{suffix}")
+        ),
+        *("generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"),
+        *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+        *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+        *("additional_chat_templates", peft_files.CONFIG, peft_files.WEIGHTS),
+    )
 
     @classmethod
     def open(cls, path: str | Path, edits: Mapping[str, Any] | None = None) -> "Pretrained":
         """From a hub id, a Hugging Face folder or a checkpoint of Bridge's. Fetches no weights."""
+        from bridge.models.pipeline import Pipeline
+
         folder, revision = Path(path).expanduser(), None
         if hub.is_hub_id(str(path)):
-            folder = hub.download(str(path), hub.ASSET_PATTERNS)
+            folder = hub.download(str(path), [*cls.asset_patterns, *Pipeline.asset_patterns])
             revision = folder.name
         elif not folder.is_dir():
             raise BridgeError(f"{path} is not a folder. Name a model's folder, or its id on the Hugging Face hub.")
@@ -53,10 +76,25 @@ class Pretrained:
                     "from with --hf-model (export) or --hf-path (training)."
                 )
             folder = iteration / checkpoint.ASSETS
-        if not (folder / "config.json").is_file():
-            raise BridgeError(f"{path} holds no config.json. Name the folder of a Hugging Face model.")
-        config = HfConfig(read_json(folder / "config.json"))
-        return cls(config, find_family(config), folder, str(path), revision).edited(edits or {})
+        kind = Pipeline if (folder / Pipeline.config_file()).is_file() else Pretrained
+        if not (folder / kind.config_file()).is_file():
+            raise BridgeError(f"{path} holds no config.json. Name the folder of a Hugging Face model or pipeline.")
+        config = kind.config_type(read_json(folder / kind.config_file()))
+        if kind is Pretrained and "_class_name" in config.values:
+            raise BridgeError(f"{path} is one part of a `diffusers` pipeline. Name the folder that holds transformer/.")
+        model = kind(config, find_family(config), folder, str(path), revision)
+        model._opened()
+        return model.edited(edits or {})
+
+    def _opened(self) -> None:
+        """For what else its folder tells."""
+
+    @classmethod
+    def config_file(cls) -> str:
+        return f"{cls.body}config.json"
+
+    def has_weights_in(self, folder: Path) -> bool:
+        return bool(weight_files(folder / self.body, weight_names(self.stem)))
 
     def edited(self, edits: Mapping[str, Any]) -> "Pretrained":
         if not edits:
@@ -78,7 +116,7 @@ class Pretrained:
     def _table(self, spelling: int) -> Table:
         return [self.family.table, *self.family.other_tables][spelling](self.decoder)
 
-    def _adopt(self, spelling: int, shapes: Mapping[str, Shape]) -> None:
+    def adopt(self, spelling: int, shapes: Mapping[str, Shape]) -> None:
         kept = {name: shape for name, shape in shapes.items() if self.table.is_kept(name)}
         if (spelling, kept) != (self.spelling, self.kept):
             self.spelling, self.kept = spelling, kept
@@ -90,8 +128,9 @@ class Pretrained:
             raise BridgeError("This model was made from a config alone. Name its weights, or pass load_weights=False.")
         folder = Path(self.path).expanduser()
         if hub.is_hub_id(self.path):
-            for pattern in WEIGHT_FILES.values():
-                if weight_files(folder := hub.download(self.path, [pattern, "config.json"], self.revision)):
+            for stem, _, suffix in (name.partition(".") for name in weight_names(self.stem)):
+                patterns = [f"{self.body}{stem}*.{suffix}*", self.config_file()]
+                if self.has_weights_in(folder := hub.download(self.path, patterns, self.revision)):
                     break
         if not folder.is_dir():
             raise BridgeError(f"{self.path} is not a folder. Name a checkpoint's or a Hugging Face model's folder.")
@@ -103,10 +142,11 @@ class Pretrained:
         block = quantisation.get("quant_method") == "fp8" and quantisation.get("weight_block_size")
         if quantisation and not block:
             raise BridgeError(
-                f"{folder / 'config.json'} declares {quantisation.get('quant_method', 'a')} quantisation, and only "
+                f"{folder / self.config_file()} declares {quantisation.get('quant_method', 'a')} quantisation, and only "
                 "block-scaled FP8 is supported. Use the model's unquantised weights."
             )
-        store = dequantised(read_hf_files(folder), block) if block else read_hf_files(folder)
+        store = read_hf_files(folder / self.body, weight_names(self.stem))
+        store = dequantised(store, block) if block else store
         self.recognise(store)
         for duplicate, original in self.table.duplicates.items():
             if original not in store and duplicate in store:  # some writers keep the other name of a tied pair
@@ -123,13 +163,13 @@ class Pretrained:
         spelling = self.spelling
         if self.family.other_tables and self.table.mismatches(hf):
             spelling = min(range(1 + len(self.family.other_tables)), key=lambda each: self._table(each).mismatches(hf))
-        self._adopt(spelling, {name: tensor.shape for name, tensor in hf.items()})
+        self.adopt(spelling, {name: tensor.shape for name, tensor in hf.items()})
 
     def _own_config(self, folder: Path) -> HfConfig:
         """The config that lies with the weights. They are refused if it describes another function than this one."""
-        if not (path := folder / "config.json").is_file():
+        if not (path := folder / self.config_file()).is_file():
             return self.config
-        if (own := HfConfig(read_json(path))).values != self.config.values and folder != self.folder:
+        if (own := self.config_type(read_json(path))).values != self.config.values and folder != self.folder:
             edited = {"rope_parameters" if key.startswith("rope_") else key for key in self.edits}
             if differing := [text for key, text in self.config.differences(own) if key not in edited]:
                 raise BridgeError(
@@ -141,11 +181,13 @@ class Pretrained:
     def iteration(self) -> Path | None:
         """The checkpoint that holds its weights, unless Hugging Face files do."""
         folder = Path(self.path or "").expanduser()
-        return find_iteration(folder) if self.path and not weight_files(folder) else None
+        return find_iteration(folder) if self.path and not self.has_weights_in(folder) else None
 
     def weights(self) -> Store:
         """Under Megatron's keys, whichever form they are stored in, and checked against the table."""
         if not (iteration := self.iteration()):
+            if self.is_averaged:
+                raise BridgeError(f"{self.path} is not a run's checkpoint, so it has no moving average. Remove --ema.")
             hf = self.hf_weights()
             return self.table.to_megatron(hf, self.path)
         self._own_config(iteration / checkpoint.ASSETS)
@@ -153,12 +195,11 @@ class Pretrained:
             base = self.base_weights(saved, self.base or saved["base"])
             adapter, factors = self.read_adapter(iteration)
             return adapter.merged(base, factors)
-        return self.checkpoint_weights(iteration, checkpoint.read_model_tensors(iteration))
+        return self.checkpoint_weights(iteration, checkpoint.read_model_tensors(iteration, self.is_averaged))
 
     def checkpoint_weights(self, iteration: Path, store: Store) -> Store:
         manifest = checkpoint.read_manifest(iteration)
-        carried = {key.removeprefix(CARRIED_PREFIX): store[key].shape for key in store if CARRIED_PREFIX in key}
-        self._adopt(manifest.get("hf_spelling", self.spelling), carried)
+        self.adopt(manifest.get("hf_spelling", self.spelling), carried_shapes(store))
         self.table.check_megatron(store, iteration, padded=not manifest)
         if not manifest:
             checkpoint.check_padding(iteration, store, self.table)
@@ -167,16 +208,19 @@ class Pretrained:
     def base_weights(self, saved: Mapping[str, Any], path: str) -> Store:
         """The frozen weights of a LoRA checkpoint, which holds only a reference to them."""
         try:
-            weights = (base := dataclasses.replace(self.with_weights_of(path), base=None)).weights()
+            weights = (base := dataclasses.replace(self.with_weights_of(path), base=None, is_averaged=False)).weights()
         except BridgeError as error:
             raise BridgeError(f"A LoRA checkpoint needs its base (--hf-model, or --hf-path): {error}") from None
-        self._adopt(base.spelling, base.kept)
+        self.adopt(base.spelling, base.kept)
         if checkpoint.digest(weights, self.table) != saved["base_digest"]:
             raise BridgeError(f"{path} does not hold the weights that this adapter was trained on, {saved['base']}'s.")
         return weights
 
     def read_adapter(self, iteration: Path) -> tuple[Adapter, Store]:
-        saved, factors = checkpoint.read_manifest(iteration)["adapter"], checkpoint.read_model_tensors(iteration)
+        saved, factors = (
+            checkpoint.read_manifest(iteration)["adapter"],
+            checkpoint.read_model_tensors(iteration, self.is_averaged),
+        )
         adapter = Adapter(self.table, saved["pairs"], LoraSettings(**saved["settings"]))
         adapter.table.check_megatron(factors, iteration)
         return adapter, factors
@@ -189,8 +233,20 @@ class Pretrained:
 
     def assets(self, dtype: torch.dtype | None = None) -> dict[str, bytes]:
         """The files that go with the weights. The config is rewritten only if it has changed."""
-        files = hub.read_assets(self.folder) if self.folder else {}
+        files = hub.read_assets(self.folder, self.asset_patterns) if self.folder else {}
         values = self.config.stored_as(str(dtype).removeprefix("torch.") if dtype else None)
-        if values != json.loads(files.get("config.json", b"{}")):
-            files["config.json"] = json.dumps(values, indent=2).encode() + b"\n"
-        return files
+        if values != json.loads(files.get(self.config_file(), b"{}")):
+            files[self.config_file()] = json.dumps(values, indent=2).encode() + b"\n"
+        return files | self.notes()
+
+    def notes(self) -> dict[str, bytes]:
+        """Those of its files that change as it trains."""
+        return {}
+
+    def complete_export(self, folder: Path, assets: Mapping[str, bytes]) -> None:
+        """Add the rest to a folder that has its weights."""
+        write_files(folder, {**assets, **self.notes()})
+
+    def complete_adapter(self, folder: Path, assets: Mapping[str, bytes]) -> None:
+        # With a config.json, `transformers` would take the folder for a whole model.
+        write_files(folder, {name: content for name, content in assets.items() if name != "config.json"})

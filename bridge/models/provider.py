@@ -32,6 +32,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from bridge.layers.attention import AttentionKind
 from bridge.layers.backend import TorchBackend
 from bridge.layers.dispatch import moe_layer
+from bridge.layers.linear import with_bias
 from bridge.layers.rotary import Rotary
 from bridge.layers.router import Balance, Routing
 from bridge.layers.vocabulary import match_transformers
@@ -127,12 +128,21 @@ class Provider(ModelConfig):
         return [DistributedDataParallel(config, ddp_config, chunk, index > 0) for index, chunk in enumerate(chunks)]
 
     def starting_weights(self) -> Store:
-        if self.load_weights:
-            return self.source.weights()
+        return self.fitted(self.source.weights() if self.load_weights else self.random_weights())
+
+    def fitted(self, weights: Store) -> Store:
+        """With any that these settings add to the model."""
+        return weights
+
+    def random_weights(self) -> Store:
+        return self._drawn(self.source.config["initializer_range"])
+
+    def _drawn(self, std: float) -> Store:
         table = self.source.table
-        return table.to_megatron(
-            initial_weights(table.hf_shapes, self.seed, self.source.config["initializer_range"]), ""
-        )
+        return table.to_megatron(initial_weights(table.hf_shapes, self.seed, std), "")
+
+    def begin_step(self, iteration: int) -> None:
+        """For a model that changes with the step."""
 
     def _balance(self) -> Balance | None:
         decoder, hf = self.source.decoder, self.source.config
@@ -234,9 +244,9 @@ class Provider(ModelConfig):
         """With the norms that checkpoints keep as Transformer Engine does, within the next linear."""
         decoder, norm = self.source.decoder, _BACKEND.layer_norm(rms_norm=True)
         parts = SelfAttentionSubmodules(
-            linear_qkv=_with_bias(_BACKEND.column_parallel_linear(), decoder.qkv_bias),
+            linear_qkv=with_bias(_BACKEND.column_parallel_linear(), decoder.qkv_bias),
             core_attention=functools.partial(_BACKEND.core_attention(), kind=kind),
-            linear_proj=_with_bias(_BACKEND.row_parallel_linear(), decoder.projection_bias),
+            linear_proj=with_bias(_BACKEND.row_parallel_linear(), decoder.projection_bias),
             q_layernorm=norm if decoder.qk_norm else None,
             k_layernorm=norm if decoder.qk_norm else None,
         )
@@ -247,8 +257,8 @@ class Provider(ModelConfig):
         decoder, norm = self.source.decoder, _BACKEND.layer_norm(rms_norm=True)
         attention, fused_norms = self.attention_spec(self.attention_kind(layer, rotary))
         dense = MLPSubmodules(
-            linear_fc1=_with_bias(_BACKEND.column_parallel_linear(), decoder.mlp_bias),
-            linear_fc2=_with_bias(_BACKEND.row_parallel_linear(), decoder.mlp_bias),
+            linear_fc1=with_bias(_BACKEND.column_parallel_linear(), decoder.mlp_bias),
+            linear_fc2=with_bias(_BACKEND.row_parallel_linear(), decoder.mlp_bias),
             activation_func=_BACKEND.activation_func(),
         )
         if decoder.has_experts(layer):
@@ -278,17 +288,17 @@ class Provider(ModelConfig):
             TransformerBlockSubmodules(layers, _BACKEND.layer_norm(rms_norm=True)),
             vocab_size=hf["vocab_size"] + -hf["vocab_size"] % self.tensor_model_parallel_size,
             max_sequence_length=self.seq_length or hf["max_position_embeddings"],
-            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
-            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
             share_embeddings_and_output_weights=hf.is_tied,
             position_embedding_type="none",  # the core attention rotates
             vp_stage=vp_stage,
+            **pipeline_ends(vp_stage),
         )
         match_transformers(model, hf["vocab_size"], hf["pad_token_id"])
         return model
 
 
-def _with_bias(linear: type, bias: bool) -> Any:
-    """Megatron-Core has one switch for all biases, where models have one for each linear."""
-    # A bias that is handed on, not added, becomes an output of a recomputed MLP, whose backward then never ends.
-    return lambda *args, **kwargs: linear(*args, **kwargs | {"bias": bias, "skip_bias_add": False})
+def pipeline_ends(vp_stage: int | None) -> dict[str, bool]:
+    return {
+        "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+        "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+    }

@@ -13,6 +13,13 @@ from bridge.weights.lazy import Shape
 from bridge.weights.table import Part, Rule, Table
 
 
+def _split_axis(linear: str) -> int | None:
+    """Megatron-Core's names tell a whole linear, a row-parallel one and a column-parallel one apart."""
+    if "decoder.layers." not in linear or linear.startswith("vision_model.") or linear.endswith("_down_proj"):
+        return None
+    return 1 if linear.endswith(("linear_proj", "linear_fc2")) else 0
+
+
 @dataclass(frozen=True)
 class Scope:
     """Adds rules under a prefix on each side. Nested scopes add to the same table."""
@@ -35,19 +42,22 @@ class Scope:
         self.stateful.append((self.key + key, self.stack))
         parts = [part._replace(name=self.name + part.name) for part in weight]
         weights = [part if part.leading else part._replace(name=f"{part.name}.weight") for part in parts]
-        is_linear = self.adaptable and len(parts[0].shape) > 1
+        is_matrix = len(parts[0].shape) > 1
+        options = {"split": _split_axis(self.key + key) if is_matrix else None} | options
+        is_linear = self.adaptable and is_matrix
         self.rules.append(Rule(f"{self.key}{key}.weight", weights, groups, self.stack, adaptable=is_linear, **options))
         if bias:
             biases = [part._replace(name=f"{part.name}.bias", shape=part.shape[:1]) for part in parts]
-            self.rules.append(Rule(f"{self.key}{key}.bias", biases, groups, self.stack))
+            split = 0 if options["split"] == 0 else None
+            self.rules.append(Rule(f"{self.key}{key}.bias", biases, groups, self.stack, split=split))
 
     def linear(self, key: str, rows: Mapping[str, int], columns: int, bias: bool = False, groups: int = 1) -> None:
         self.module(key, [Part(name, (count, columns)) for name, count in rows.items()], bias, groups)
 
-    def norm(self, key: str, name: str, size: int, bias: bool = False) -> None:
+    def norm(self, key: str, name: str, size: int, bias: bool = False, **options: Any) -> None:
         """Checkpoints keep a norm that feeds a linear as Transformer Engine does, within that linear."""
         if "linear_" not in key:
-            self.module(key, [Part(name, (size,))], bias)
+            self.module(key, [Part(name, (size,))], bias, **options)
             return
         for kind in ("weight", "bias")[: 1 + bias]:
             self.tensor(f"{key}.layer_norm_{kind}", f"{name}.{kind}", (size,))
@@ -128,7 +138,8 @@ def decoder_table(decoder: Decoder, names: Names | None = None, root: Scope | No
         raise BridgeError(f"num_key_value_heads={decoder.kv_heads} must divide num_attention_heads={decoder.heads}.")
     model = root.inside("language_model." if decoder.vision else "", "")
     body, hidden = model.inside("", names.body), hf["hidden_size"]
-    body.tensor("embedding.word_embeddings.weight", "embed_tokens.weight", (hf["vocab_size"], hidden), vocabulary=True)
+    words = (hf["vocab_size"], hidden)
+    body.tensor("embedding.word_embeddings.weight", "embed_tokens.weight", words, vocabulary=True, split=0)
     for number in range(decoder.layers):
         place = ("", (number, decoder.layers)) if decoder.is_stacked else (f"{number}.",)
         layer = body.inside(f"decoder.layers.{place[0]}", f"layers.{number}.", *place[1:], adaptable=True)
@@ -141,7 +152,7 @@ def decoder_table(decoder: Decoder, names: Names | None = None, root: Scope | No
             layer.inside("mlp.", names.mlp).swiglu(hidden, decoder.mlp_size, decoder.mlp_bias)
     body.norm("decoder.final_layernorm", "norm", hidden)
     if not hf.is_tied:
-        model.tensor("output_layer.weight", names.head, (hf["vocab_size"], hidden), vocabulary=True)
+        model.tensor("output_layer.weight", names.head, words, vocabulary=True, split=0)
     return Table(
         root.rules,
         root.stateful,

@@ -10,25 +10,26 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.transformer import TransformerLayer
 
-from bridge.data.sample import Sample
 from bridge.models.pretrained import Pretrained
-from bridge.preflight.reference import load_reference, probe_samples, reference_gradients, run_reference
+from bridge.preflight.reference import judge_text, probe_samples
+from bridge.preflight.video_reference import judge_video, probe_clips
 from bridge.runtime import world
+from bridge.tasks.flow_matching import FlowMatching
 from bridge.tasks.task import TokenLosses
 from bridge.training.config import Config
-from bridge.training.engine import Engine, MicroBatch, provider_for
+from bridge.training.engine import Engine, provider_for
 from bridge.training.inputs import describe_model, seq_length
-from bridge.weights.live import Gatherer
+from bridge.training.passes import MicroBatch
+from bridge.weights.live import Gatherer, unwrapped
 
 Fragment = tuple[int | None, np.ndarray, np.ndarray]  # a layer's outputs, or with None the losses, of some tokens
 
 
-def observe(engine: Engine, samples: Sequence[Sample]) -> list[Fragment]:
+def observe(engine: Engine, samples: Sequence[Any], sizes: Sequence[int]) -> list[Fragment]:
     """Run the forward and backward passes, and return what every rank saw."""
     fragments: list[Fragment] = []
-    starts = np.cumsum([0, *(len(sample.inputs) for sample in samples)])
+    starts = np.cumsum([0, *sizes])
 
     def record(tokens: np.ndarray, layer: Any, _: Any, output: Any) -> None:
         states = output[0].detach()[:, 0, : layer.config.hidden_size].float().cpu().numpy()
@@ -40,12 +41,12 @@ def observe(engine: Engine, samples: Sequence[Sample]) -> list[Fragment]:
         members = [np.arange(starts[member], starts[member + 1]) for member in micro_batch.members]
         tokens = np.concatenate([*members, [-1]])[micro_batch.batch.sources]
         with contextlib.ExitStack() as hooks:
-            for module in chunk.modules():
-                if isinstance(module, TransformerLayer):
-                    hooks.enter_context(module.register_forward_hook(functools.partial(record, tokens)))
+            for layer in unwrapped(chunk).decoder.layers:
+                hooks.enter_context(layer.register_forward_hook(functools.partial(record, tokens)))
             output = engine.forward(chunk, micro_batch)
         if isinstance(output, TokenLosses):
-            fragments.append((None, tokens[micro_batch.batch.places.numpy()], output.losses.numpy(force=True)))
+            scored = tokens if len(tokens) == len(output.losses) else tokens[micro_batch.batch.places.numpy()]
+            fragments.append((None, scored[scored >= 0], output.losses.numpy(force=True)[scored >= 0]))
         return output
 
     step = engine.prepare(samples)
@@ -83,13 +84,18 @@ def compare(config: Config) -> tuple[float, dict[str, float], dict[str, float]] 
     model = world.first_rank_first(lambda: describe_model(config))
     provider = provider_for(config, model)
     provider.initialize_model_parallel()
-    engine = Engine(config, provider, world.first_rank_first(provider.starting_weights))
-    samples = probe_samples(model, config.train.global_batch_size, seq_length(config, model), config.rng.seed)
-    fragments = observe(engine, samples)
+    engine = Engine(config, provider, weights := world.first_rank_first(provider.starting_weights))
+    count, seed = config.train.global_batch_size, config.rng.seed
+    if isinstance(task := engine.task, FlowMatching):
+        clips = probe_clips(model, count, seed)
+        fragments = observe(engine, clips, [task.size(clip) for clip in clips])
+        judge = functools.partial(judge_video, task, clips, weights)
+    else:
+        samples = probe_samples(model, count, seq_length(config, model), seed)
+        fragments = observe(engine, samples, [len(sample.inputs) for sample in samples])
+        judge = functools.partial(judge_text, provider, samples)
     if is_judge := dist.get_rank() == 0:
-        reference = load_reference(provider)
-        expected = run_reference(reference, samples, model.decoder.vision)
-        their_gradients = reference_gradients(reference, model)
+        expected, their_gradients = judge()
     dist.barrier(world.host_group())
     gradients = {
         name: _difference(found, their_gradients[name].load()) for name, found in hf_gradients(engine) if is_judge

@@ -19,7 +19,7 @@ from bridge.data.sample import IGNORED, Sample, Visual
 from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider
 from bridge.models.vision import Vision
-from bridge.weights.hf_files import weight_files, write_hf_files
+from bridge.weights.hf_files import write_hf_files
 from bridge.weights.lazy import LazyTensor, Store
 from bridge.weights.output import write_files
 
@@ -80,7 +80,7 @@ def load_reference(provider: Provider) -> Any:
     config = copy.deepcopy(source.config.parsed)
     is_quantised = vars(config).pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as scratch:
-        if is_quantised or not provider.load_weights or not weight_files(folder := source.weights_folder()):
+        if is_quantised or not provider.load_weights or not source.has_weights_in(folder := source.weights_folder()):
             weights = provider.starting_weights()
             write_hf_files(folder := Path(scratch), source.table.to_hf(weights))
             write_files(folder, source.assets())
@@ -119,3 +119,9 @@ def reference_gradients(reference: Any, model: Pretrained) -> Store:
     saved = {name: LazyTensor.of(value, name) for name, value in revert_weight_conversion(reference, gradients).items()}
     (theirs := dataclasses.replace(model)).recognise(saved)
     return model.table.to_hf(theirs.table.to_megatron(saved, "the reference"), partial=True)
+
+
+def judge_text(provider: Provider, samples: Sequence[Sample]) -> tuple[Observed, Store]:
+    reference = load_reference(provider)
+    observed = run_reference(reference, samples, provider.source.decoder.vision)
+    return observed, reference_gradients(reference, provider.source)

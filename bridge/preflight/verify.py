@@ -46,7 +46,7 @@ class Report:
         layers: dict[str, list[str]] = {}
         for name in self.gradients:
             numbered = re.match(r".*?\.\d+(?=\.)", name)
-            layers.setdefault(numbered[0] if numbered else name.rpartition(".")[0], []).append(name)
+            layers.setdefault(numbered[0] if numbered else name.rpartition(".")[0] or name, []).append(name)
         layers |= {layer: [] for layer in self.outputs if layer not in layers}  # frozen
         width = max(map(len, layers)) + 2
         lines = [f"{'Relative difference':<{width}}{'Output':>9}{'Gradient':>11}  Worst parameter"]

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bridge.errors import BridgeError, did_you_mean
-from bridge.recipes import deepseek, llama, llama4, qwen, qwen_vl
+from bridge.recipes import deepseek, llama, llama4, qwen, qwen_vl, wan
 from bridge.recipes.generic import finetune, lora, pretrain
 from bridge.training.config import Config
 
 RECIPES: dict[str, Callable[[], Config]] = {"pretrain": pretrain, "finetune": finetune, "lora": lora}
 RECIPES |= {
     name: item
-    for family in (llama, llama4, qwen, qwen_vl, deepseek)
+    for family in (llama, llama4, qwen, qwen_vl, deepseek, wan)
     for name, item in vars(family).items()
     if name.endswith("_config")
 }

@@ -12,13 +12,13 @@ from bridge.data.tokenizer import load_tokenizer
 from bridge.runtime.device import current_device, upload
 from bridge.tasks.next_token import NextToken
 from bridge.training.config import Config
-from bridge.training.engine import Engine, MicroBatch
+from bridge.training.passes import MicroBatch, Passes
 
 MAX_ANSWER_TOKENS = 48
 
 
-def _next_tokens(engine: Engine, texts: list[list[int]]) -> list[int]:
-    task = NextToken(engine.provider)
+def _next_tokens(passes: Passes, texts: list[list[int]]) -> list[int]:
+    task = NextToken(passes.provider)
     # Only each text's last token has a target, and that target is the text's number.
     samples = [
         Sample(np.array(ids), np.array([IGNORED] * (len(ids) - 1) + [number]), (len(ids),), "a prompt")
@@ -30,14 +30,14 @@ def _next_tokens(engine: Engine, texts: list[list[int]]) -> list[int]:
         return task.run(chunk, batch, lambda head: (batch.targets, head.likeliest(upload(batch.places))))
 
     tokens = torch.zeros(len(texts), dtype=torch.int64, device=current_device())
-    for numbers, chosen in engine.run(engine.prepare(samples, task).micro_batches, forward, training=False):
+    for numbers, chosen in passes.run(passes.deal(samples, task), forward, training=False):
         tokens[numbers] = chosen
     dist.all_reduce(tokens, dist.ReduceOp.MAX)
     return tokens.tolist()
 
 
-def answer_prompts(engine: Engine, config: Config) -> str:
-    model, prompts = engine.provider.source, config.logger.sample_prompts
+def answer_prompts(passes: Passes, config: Config) -> str:
+    model, prompts = passes.provider.source, config.logger.sample_prompts
     assert model.folder is not None
     tokenizer = load_tokenizer(model.folder, config.dataset.chat_template, config.model.trust_remote_code)
     generation = json.loads(model.assets().get("generation_config.json", b"{}"))
@@ -50,7 +50,7 @@ def answer_prompts(engine: Engine, config: Config) -> str:
     answers: list[list[int]] = [[] for _ in prompts]
     unfinished = list(range(len(prompts)))
     for _ in range(MAX_ANSWER_TOKENS):
-        tokens = _next_tokens(engine, [texts[number] + answers[number] for number in unfinished])
+        tokens = _next_tokens(passes, [texts[number] + answers[number] for number in unfinished])
         for number, token in zip(unfinished, tokens, strict=True):
             answers[number].append(token)
         if not (unfinished := [number for number in unfinished if answers[number][-1] not in stops]):

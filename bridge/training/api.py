@@ -13,7 +13,7 @@ from bridge.models.hub import is_hub_id
 from bridge.models.layout import check_model
 from bridge.runtime.launch import world_size
 from bridge.runtime.megatron import import_quietly
-from bridge.training.checks import check_config
+from bridge.training.checks import check_config, check_task
 from bridge.training.config import Config
 from bridge.training.inputs import describe_model
 from bridge.training.overrides import normalised
@@ -62,7 +62,8 @@ def check_offline(config: Config, nproc: int | None = None) -> None:
     is_named = dataset.path or dataset.blend or dataset.type == "mock"
     (dataset if is_named else dataclasses.replace(dataset, path="to come")).check()
     if (path := config.model.hf_path or config.checkpoint.pretrained_checkpoint) and not is_hub_id(path):
-        check_model(config.model, describe_model(config).decoder)
+        check_model(config.model, (model := describe_model(config)).decoder)
+        check_task(config, model)
 
 
 def _train(*arguments: Any) -> Path:

@@ -73,11 +73,13 @@ def global_batches(
     yield batch
 
 
-def validation_batches(config: TrainConfig, corpus: Corpus) -> list[Callable[[], list[Any]]]:
-    """A function that reads each."""
-    samples, size = corpus.validation, config.global_batch_size
+def validation_batches(
+    config: TrainConfig, corpus: Corpus, group: int = 0, groups: int = 1
+) -> list[Callable[[], list[Any]]]:
+    """A function that reads each. The samples belong to the groups in turns."""
+    indices, size = range(group, len(corpus.validation), groups), config.global_batch_size
 
     def read(start: int) -> list[Any]:
-        return [samples[index] for index in range(start, min(start + size, len(samples)))]
+        return [corpus.validation[index] for index in indices[start : start + size]]
 
-    return [functools.partial(read, start) for start in range(0, len(samples), size)[: config.eval_iters]]
+    return [functools.partial(read, start) for start in range(0, len(indices), size)[: config.eval_iters]]

@@ -1,15 +1,19 @@
 """Refusing settings that are out of range or would have no effect."""
 
+import dataclasses
 import importlib.util
 import operator
+from collections.abc import Callable
 
 from bridge.errors import BridgeError, require_at_least, require_choice
 from bridge.models import layout
-from bridge.training.config import Config
+from bridge.models.pretrained import Pretrained
+from bridge.training.config import FP8, Config
+from bridge.training.overrides import leaves
 
 _POSITIVE = """train.train_iters train.global_batch_size train.micro_batch_size train.eval_interval
     scheduler.lr_decay_iters scheduler.lr_wsd_decay_iters checkpoint.save_interval checkpoint.most_recent_k
-    logger.log_interval profiling.profile_step_start"""
+    logger.log_interval logger.sample_interval profiling.profile_step_start"""
 _NOT_NEGATIVE = """train.eval_iters train.exit_duration_in_mins optimizer.lr optimizer.min_lr optimizer.weight_decay
     optimizer.adam_beta1 optimizer.adam_beta2 optimizer.clip_grad scheduler.lr_warmup_iters rng.seed
     scheduler.lr_warmup_fraction checkpoint.rolling_interval_in_mins"""
@@ -24,7 +28,9 @@ def check_config(config: Config, ranks: int | None = None) -> None:
     profiling, model = config.profiling, config.model
     if config.peft:
         config.peft.check()
-    require_choice("mixed_precision", config.mixed_precision or "fp32", ("bf16_mixed", "fp32"))
+    config.diffusion.check()
+    config.sampling.check()
+    require_choice("mixed_precision", config.mixed_precision or "fp32", ("bf16_mixed", "fp32", FP8))
     require_choice(
         "scheduler.lr_decay_style", scheduler.lr_decay_style.lower(), ("cosine", "linear", "constant", "wsd")
     )
@@ -52,6 +58,11 @@ def check_config(config: Config, ranks: int | None = None) -> None:
             "train.exit_duration_in_mins needs checkpoint.save, or running the job again would start it anew.",
         ),
         (not all(logger.sample_prompts), "logger.sample_prompts has an empty prompt. Remove it."),
+        (logger.sample_interval and not logger.sample_prompts, "logger.sample_interval needs logger.sample_prompts."),
+        (
+            optimizer.ema_decay is not None and not 0 < optimizer.ema_decay < 1,
+            "optimizer.ema_decay must be between 0 and 1.",
+        ),
         ((optimizer.min_lr or 0) > optimizer.lr, "optimizer.min_lr must not be above optimizer.lr."),
         (
             max(optimizer.adam_beta1, optimizer.adam_beta2, scheduler.lr_warmup_fraction) >= 1,
@@ -85,3 +96,17 @@ def check_config(config: Config, ranks: int | None = None) -> None:
             raise BridgeError(f"Logging to {package} needs that package: install Bridge with its `{package}` extra.")
     if ranks:
         layout.check_world(config.model, ranks)
+
+
+def refuse_keys(config: Config, is_idle: Callable[[str], bool], where: str) -> None:
+    defaults = dict(leaves(dataclasses.asdict(Config())))
+    for key, value in leaves(dataclasses.asdict(config)):
+        if is_idle(key) and value != defaults.get(key):
+            raise BridgeError(f"{key} has no effect {where}. Remove it.")
+
+
+def check_task(config: Config, model: Pretrained) -> None:
+    if not model.decoder.makes_video:
+        refuse_keys(config, lambda key: key.startswith(("diffusion.", "sampling.")), "on a language model")
+    elif not config.logger.sample_prompts:
+        refuse_keys(config, lambda key: key.startswith("sampling."), "without logger.sample_prompts")

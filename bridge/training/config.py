@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from bridge.data.config import DatasetConfig
 from bridge.models.config import ModelConfig
 from bridge.peft import LoRA
+from bridge.tasks.video_config import DiffusionConfig, SamplingConfig
+
+FP8 = "bf16_with_fp8_current_scaling_mixed"
 
 
 @dataclass(slots=True)
@@ -28,6 +31,7 @@ class OptimizerConfig:
     adam_beta2: float = 0.95
     adam_eps: float = 1e-8
     clip_grad: float = 1.0  # 0 for no clipping
+    ema_decay: float | None = None  # keep a moving average of the weights, such as 0.999
 
 
 @dataclass(slots=True)
@@ -64,7 +68,8 @@ class LoggerConfig:
     log_interval: int = 1
     logging_level: int = 20
     filter_warnings: bool = True
-    sample_prompts: list[str] = field(default_factory=list)  # the model answers them before and after training
+    sample_prompts: list[str] = field(default_factory=list)  # answered or filmed before and after training
+    sample_interval: int | None = None  # and every so many steps
     tensorboard_dir: str | None = None
     wandb_project: str | None = None
     wandb_entity: str | None = None
@@ -101,6 +106,8 @@ class Config:
     profiling: ProfilingConfig = field(default_factory=ProfilingConfig)
     rng: RngConfig = field(default_factory=RngConfig)
     dist: DistConfig = field(default_factory=DistConfig)
+    diffusion: DiffusionConfig = field(default_factory=DiffusionConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
     peft: LoRA | None = None
     mixed_precision: str | None = None  # bf16_mixed, or fp32 by default on a device without bf16 arithmetic
 

@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 from bridge.runtime import world
 from bridge.tasks.task import TokenLosses
 from bridge.training.batches import GlobalBatch
-from bridge.training.engine import Engine, MicroBatch
+from bridge.training.engine import Engine
+from bridge.training.passes import MicroBatch
 from bridge.weights.live import settle
 
 _WEIGHT, _FORWARD, _BACKWARD, _GRADIENT = range(4)

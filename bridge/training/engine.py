@@ -1,49 +1,40 @@
-"""A built model with its optimizer and task, and the one call of Megatron-Core's schedule."""
+"""A built model with its optimizer and task."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from bridge.data.packing import Packer
 from bridge.layers.router import Router
 from bridge.models.built import Built
 from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider, create_provider
 from bridge.peft.factors import attach
 from bridge.runtime.device import current_device, has_fast_bf16
+from bridge.tasks.flow_matching import FlowMatching
 from bridge.tasks.next_token import NextToken
 from bridge.tasks.task import Task, TokenLosses, Work
 from bridge.training.config import Config
 from bridge.training.inputs import seq_length
 from bridge.training.optimizer import Optimizer
+from bridge.training.passes import MicroBatch, Passes, Step
 from bridge.weights.adapter import Adapter
 from bridge.weights.lazy import Store
 
 MakeTask = Callable[[Provider], Task]
 
 
-class MicroBatch(NamedTuple):
-    members: list[int]  # places in the global batch
-    batch: Any
-
-
-class Step(NamedTuple):
-    micro_batches: list[MicroBatch]  # this rank's
-    work: Work  # all ranks'
-
-
 class Outcome(NamedTuple):
     loss_sum: float
     tokens: int
     grad_norm: float | None = None
-    balance: dict[str, Any] | None = None  # of the experts
+    details: dict[str, Any] | None = None  # further metrics
 
     @property
     def is_finite(self) -> bool:
@@ -55,12 +46,12 @@ class Outcome(NamedTuple):
 
 
 def provider_for(config: Config, model: Pretrained) -> Provider:
-    is_bf16 = config.mixed_precision == "bf16_mixed" if config.mixed_precision else has_fast_bf16()
+    is_bf16 = config.mixed_precision != "fp32" if config.mixed_precision else has_fast_bf16()
     return create_provider(
         model,
         dataclasses.replace(
             config.model,
-            seq_length=seq_length(config, model),
+            seq_length=config.model.seq_length if model.decoder.makes_video else seq_length(config, model),
             load_weights=config.model.load_weights or bool(config.checkpoint.pretrained_checkpoint),
         ),
         params_dtype=torch.bfloat16 if is_bf16 else torch.float32,
@@ -71,7 +62,7 @@ def provider_for(config: Config, model: Pretrained) -> Provider:
     )
 
 
-class Engine:
+class Engine(Passes):
     def __init__(
         self,
         config: Config,
@@ -80,7 +71,7 @@ class Engine:
         make_task: MakeTask | None = None,
         adapter: tuple[Adapter, Store] | None = None,
     ) -> None:
-        self.provider, ddp = provider, config.ddp
+        ddp = config.ddp
         provider.initialize_model_parallel()
         if adapter:
             provider.register_pre_wrap_hook(lambda chunks: attach(chunks, *adapter))
@@ -93,7 +84,7 @@ class Engine:
             overlap_grad_reduce=overlaps,
             overlap_param_gather=distributed and overlaps and ddp.overlap_param_gather is not False,
         )
-        self.chunks = provider.provide_distributed_model(ddp_config, weights=weights)
+        super().__init__(config, provider, provider.provide_distributed_model(ddp_config, weights=weights))
         self.built = Built(self.chunks)
         # What a checkpoint holds.
         self.shards = self.built.adapter_shards() if adapter else self.built.shards()
@@ -101,7 +92,12 @@ class Engine:
         self.optimizer = Optimizer(self.chunks, self.shards, config.optimizer)
         self.optimizer.load_masters(adapter[1] if adapter else weights)
         self._routers = [module for chunk in self.chunks for module in chunk.modules() if isinstance(module, Router)]
-        self.task: Task = (make_task or NextToken)(provider)
+        usual = (
+            functools.partial(FlowMatching, settings=config.diffusion)
+            if provider.source.decoder.makes_video
+            else NextToken
+        )
+        self.task: Task = (make_task or usual)(provider)
 
         schedule = self.chunks[0].config
         # With no token count it only sums. The optimizer divides.
@@ -109,54 +105,8 @@ class Engine:
         no_sync = [chunk.no_sync for chunk in self.chunks]
         schedule.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
 
-        size, packs = config.train.micro_batch_size, config.dataset.enable_in_batch_packing
-        self.packer = Packer(
-            ranks=parallel_state.get_data_parallel_world_size(),
-            multiple=provider.pipeline_model_parallel_size if len(self.chunks) > 1 else 1,
-            **({"max_tokens": size * (provider.seq_length or 1)} if packs else {"max_samples": size}),
-        )
-
-    def prepare(self, samples: Sequence[Any], task: Task | None = None) -> Step:
-        """This rank's micro-batches of a global batch. Runs on the host alone."""
-        task = task or self.task
-        deal = self.packer.deal([task.size(sample) for sample in samples])
-        rows = deal[parallel_state.get_data_parallel_rank()]
-        batches = [MicroBatch(row, task.collate([samples[place] for place in row])) for row in rows]
-        for _, batch in batches:
-            if hasattr(batch, "wait"):  # so that a fault shows before the step, and not in the midst of it
-                batch.wait()
-        return Step(batches, task.work(samples))
-
-    def run(
-        self, micro_batches: Sequence[MicroBatch], forward: Callable[[Any, MicroBatch], Any], training: bool
-    ) -> list[Any]:
-        """Pass micro-batches through the pipeline. The last stage gets back what `forward` returned there."""
-        outputs = []
-
-        def forward_step(batches: Iterator[MicroBatch], chunk: Any) -> tuple[Any, Any]:
-            return forward(chunk, next(batches)), finish
-
-        def finish(output: Any) -> tuple[torch.Tensor, Any, None]:
-            if not isinstance(output, TokenLosses):
-                outputs.append(output)
-                return torch.zeros(()), 0, None
-            outputs.append(output._replace(losses=output.losses.detach()))
-            return output.sum_and_count()[0], 0, None
-
-        for chunk in self.chunks:
-            if chunk.training != training:
-                chunk.train(training)
-        with torch.set_grad_enabled(training):
-            get_forward_backward_func()(
-                forward_step_func=forward_step,
-                data_iterator=[iter(micro_batches) for _ in self.chunks],
-                model=self.chunks,
-                num_microbatches=len(micro_batches),
-                seq_length=self.provider.seq_length,
-                micro_batch_size=1,
-                forward_only=not training,
-            )
-        return outputs
+    def prepare(self, samples: Sequence[Any]) -> Step:
+        return Step(self.deal(samples, self.task), self.task.work(samples))
 
     def forward(self, chunk: Any, micro_batch: MicroBatch) -> Any:
         if not (balance := self.provider.balance):
@@ -167,6 +117,7 @@ class Engine:
         return output
 
     def begin_step(self, iteration: int, work: Work) -> None:
+        self.provider.begin_step(iteration)
         if self.provider.balance:  # the optimizer divides by the supervised tokens, and this loss is over all
             self.provider.balance.reset(work.supervised / work.tokens)
         for chunk in self.chunks:
@@ -191,9 +142,12 @@ class Engine:
         norm = self.optimizer.step(lr, totals[0], totals[1], step.work.has_visuals)
         loss_sum, tokens = totals.tolist()
         outcome = Outcome(loss_sum, int(tokens), norm.item())
+        if updates := outcome.is_finite and tokens > 0:
+            self.optimizer.update_average()
         if balance := self.provider.balance:
-            updates = outcome.is_finite and tokens > 0
-            outcome = outcome._replace(balance=balance.finish(self._routers, step.work.tokens, updates))
+            outcome = outcome._replace(details=balance.finish(self._routers, step.work.tokens, updates))
+        if self.provider.vsa_sparsity is not None:
+            outcome = outcome._replace(details={"vsa_sparsity": self.provider.source.vsa_sparsity})  # type: ignore[attr-defined]
         return outcome
 
     def evaluate(self, step: Step) -> Outcome:

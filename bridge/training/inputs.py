@@ -3,6 +3,7 @@
 from bridge.data.corpus import open_corpus
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError
+from bridge.models.pipeline import Pipeline
 from bridge.models.pretrained import Pretrained
 from bridge.training.config import Config
 
@@ -24,6 +25,13 @@ def seq_length(config: Config, model: Pretrained) -> int:
 
 def open_data(config: Config, model: Pretrained | None = None) -> Corpus:
     model = model or describe_model(config)
+    if isinstance(model, Pipeline):
+        from bridge.data.clips import open_clips
+
+        model.latent_statistics()
+        hf = model.config
+        sizes = {"channels": hf["in_channels"], "text_width": hf["text_dim"], "patch": tuple(hf["patch_size"])}
+        return open_clips(config.dataset, seed=config.rng.seed, **sizes)
     assert model.folder is not None
     return open_corpus(
         config.dataset,

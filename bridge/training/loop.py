@@ -11,18 +11,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from bridge.data.clip import NOISE_LEVELS
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError, Preempted
+from bridge.models.conversion import export_adapter, export_checkpoint
 from bridge.runtime import world
 from bridge.runtime.device import current_device, peak_memory_gb, peak_tflops
 from bridge.tasks.task import Work
 from bridge.training import run_folder
-from bridge.training.answers import answer_prompts
 from bridge.training.batches import Progress, global_batches, validation_batches
 from bridge.training.config import Config
 from bridge.training.diagnosis import explain
 from bridge.training.engine import Engine, Outcome
 from bridge.training.metrics import Metrics, log
+from bridge.training.previews import Preview
 from bridge.training.saver import Saver
 from bridge.training.schedule import Schedule
 
@@ -36,13 +38,15 @@ class Loop:
     saver: Saver
     folder: Path
     must_stop: Callable[[], bool]
+    preview: Preview | None
 
     def run(self, progress: Progress, last: int, assets: Mapping[str, bytes]) -> None:
         config, engine = self.config, self.engine
         schedule = Schedule.of(config, last)
         peak_tflops(engine.provider.params_dtype)  # measured once, outside any step's time
-        if config.logger.sample_prompts and progress.iteration == 0:
-            log.info(f"Before training:{answer_prompts(engine, config)}")
+        engine.provider.begin_step(progress.iteration)
+        if self.preview and progress.iteration == 0:
+            log.info(f"Before training:{self.preview(engine, 0)}")
 
         clock = time.perf_counter()
         batches = global_batches(config.train, self.corpus, progress, engine.prepare)
@@ -94,13 +98,18 @@ class Loop:
                 log.info(f"Saved step {iteration} and stopped. Run again with checkpoint.save={self.folder} to resume.")
                 run_folder.set_status(self.folder, "preempted")
                 raise Preempted
+            if self.preview and iteration < last and _is_due(iteration, config.logger.sample_interval, last):
+                log.info(f"At step {iteration}:{self.preview(engine, iteration)}")
             clock = time.perf_counter()
 
+        if config.optimizer.ema_decay:
+            convert, output = export_adapter if config.peft else export_checkpoint, self.folder / run_folder.AVERAGE
+            world.from_first_rank(lambda: convert(self.folder, output, overwrite=True, averaged=True))
         export = engine.built.save_adapter if config.peft else engine.built.save_hf
         export(self.folder / run_folder.EXPORT, True, assets)
         run_folder.set_status(self.folder, "finished")
-        if config.logger.sample_prompts:
-            log.info(f"After training:{answer_prompts(engine, config)}")
+        if self.preview:
+            log.info(f"After training:{self.preview(engine, last)}")
         log.info(f"Finished. The result is in {self.folder / run_folder.EXPORT}.")
 
     def _save(self, progress: Progress, rolling: bool, wait: bool) -> None:
@@ -117,15 +126,21 @@ class Loop:
             raise
 
     def _validate(self, iteration: int, memory: float) -> None:
-        clock, totals = time.perf_counter(), []
-        for read in validation_batches(self.config.train, self.corpus):
-            step = world.together(lambda: self.engine.prepare(read()))  # noqa: B023
-            totals.append((*self.engine.evaluate(step)[:2], step.work.tokens, step.work.forward_flops))
-        if not totals:
-            return
+        clock, totals, by_level = time.perf_counter(), [], {}
+        levels = NOISE_LEVELS if self.engine.provider.source.decoder.makes_video else [None]
+        for group, level in enumerate(levels):
+            outcomes = []
+            for read in validation_batches(self.config.train, self.corpus, group, len(levels)):
+                step = world.together(lambda: self.engine.prepare(read()))  # noqa: B023
+                outcomes.append((*self.engine.evaluate(step)[:2], step.work.tokens, step.work.forward_flops))
+            if not outcomes:
+                return
+            totals.append([sum(column) for column in zip(*outcomes, strict=True)])
+            if level:
+                by_level[f"loss_at_noise_{level}"] = Outcome(*totals[-1][:2]).loss
         loss_sum, tokens, real_tokens, flops = map(sum, zip(*totals, strict=True))
         work, seconds = Work(real_tokens, tokens, flops, 0), time.perf_counter() - clock
-        self._record("validation", iteration, Outcome(loss_sum, tokens), None, work, seconds, memory)
+        self._record("validation", iteration, Outcome(loss_sum, tokens, details=by_level), None, work, seconds, memory)
 
     def _record(
         self,
@@ -151,7 +166,7 @@ class Loop:
                 "tflops": tflops,
                 "mfu": tflops / peak_tflops(self.engine.provider.params_dtype),
                 "memory_gb": memory,
-                **(outcome.balance or {}),
+                **(outcome.details or {}),
             }
         )
 

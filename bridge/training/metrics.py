@@ -97,7 +97,10 @@ class Metrics:
     def _line(self, record: Record) -> str:
         step = f"step {record['iteration']:>{len(str(self._last))}}/{self._last}"
         if record["split"] == "validation":
-            return f"{step} | validation loss {record['loss']:.4f} over {record['tokens']:,} tokens"
+            levels = [
+                f" | {value:.4f} at {name.rpartition('_')[2]}" for name, value in record.items() if "noise" in name
+            ]
+            return f"{step} | validation loss {record['loss']:.4f} over {record['tokens']:,} tokens{''.join(levels)}"
         left = tqdm.format_interval(self._step_seconds * (self._last - record["iteration"]))
         return (
             f"{step} | loss {record['loss']:.4f} | grad norm {record['grad_norm']:.3f} | lr {record['lr']:.2e} | "

@@ -12,17 +12,19 @@ from bridge.errors import BridgeError
 from bridge.runtime import cpu
 from bridge.runtime.device import current_device
 from bridge.training.config import OptimizerConfig
+from bridge.weights.checkpoint import AVERAGE_PREFIX
 from bridge.weights.lazy import Store
 from bridge.weights.live import Shard, read_shards
 
 MASTER = "optimizer.state.param."
-_MOMENTS = {name: f"optimizer.state.{name}." for name in ("exp_avg", "exp_avg_sq")}
-STATE_PREFIXES = (MASTER, *_MOMENTS.values())
+_STATES = {name: f"optimizer.state.{name}." for name in ("exp_avg", "exp_avg_sq")} | {"ema": AVERAGE_PREFIX}
+STATE_PREFIXES = (MASTER, *_STATES.values())
 
 
 class Optimizer:
     def __init__(self, chunks: Sequence[Any], shards: Sequence[Shard], config: OptimizerConfig) -> None:
-        self._shards, self._clip = shards, config.clip_grad
+        self._shards, self._clip, self._decay = shards, config.clip_grad, config.ema_decay
+        self._states = [name for name in _STATES if name != "ema" or self._decay]
         ddp, self._dtype = chunks[0].ddp_config, chunks[0].config.params_dtype
         self._is_distributed = ddp.use_distributed_optimizer
         settings = megatron.OptimizerConfig(
@@ -46,7 +48,7 @@ class Optimizer:
             part.optimizer = torch.optim.AdamW(groups, betas=betas, eps=config.adam_eps, fused=True)
             for parameter, begin, master in self._masters_of(part):
                 self._masters[parameter] = begin, master
-                state = {name: torch.zeros_like(master) for name in _MOMENTS}
+                state = {name: torch.zeros_like(master) for name in self._states}
                 self._state[master] = part.optimizer.state[master] = state | {"step": master.new_zeros(())}
         self._visual = {master for owner, (_, master) in self._masters.items() if hasattr(owner, "is_visual")}
 
@@ -84,6 +86,12 @@ class Optimizer:
         self._megatron.step_with_ready_grads()
         return norm
 
+    @torch.no_grad()
+    def update_average(self, weight: float | None = None) -> None:
+        if self._decay and self._state:
+            averages = [state["ema"] for state in self._state.values()]
+            torch._foreach_lerp_(averages, list(self._state), weight or 1 - self._decay)
+
     def _gradient_norm(self) -> torch.Tensor:
         total = torch.zeros((), device=current_device())
         for part in self._megatron.chained_optimizers:
@@ -114,8 +122,8 @@ class Optimizer:
     def state_shards(self) -> list[Shard]:
         """In the model's own coordinates, so that any layout can read them and no rank gathers another's."""
         shards = [] if self._dtype == torch.float32 else list(self._shards_of(MASTER, lambda master: master))
-        for name, prefix in _MOMENTS.items():
-            shards += self._shards_of(prefix, lambda master: self._state[master][name])  # noqa: B023
+        for name in self._states:
+            shards += self._shards_of(_STATES[name], lambda master: self._state[master][name])  # noqa: B023
         return shards
 
     def load_masters(self, weights: Store) -> None:
@@ -123,9 +131,12 @@ class Optimizer:
         if self._dtype != torch.float32:
             shards = self._shards_of("", lambda master: master)
             read_shards([shard for shard in shards if weights[shard.key].dtype != self._dtype], weights)
+        self.update_average(1.0)
 
     def load_moments(self, checkpoint: Store, updates: int, visual_updates: int) -> None:
         shards = [shard for shard in self.state_shards() if not shard.key.startswith(MASTER)]
+        if not any(key.startswith(AVERAGE_PREFIX) for key in checkpoint):  # so it starts here
+            shards = [shard for shard in shards if not shard.key.startswith(AVERAGE_PREFIX)]
         if any(shard.key not in checkpoint for shard in shards):
             raise BridgeError(
                 "The checkpoint has no optimizer state for parts that now train. Start a new run from its weights, "

@@ -18,6 +18,7 @@ from bridge.weights.megatron_files import STATE_TRACKER, TEXT_TRACKER
 from bridge.weights.output import exclusive, replace_file
 
 SETTINGS, STATUS, METRICS, EXPORT = "bridge_run.yaml", "status", "metrics.jsonl", "hf"
+AVERAGE = "hf_ema"
 PARTIAL_PREFIX = ".partial-"
 _VISIBILITY_SECONDS = 20
 
@@ -52,7 +53,7 @@ def claim(save: str | None) -> Iterator[Path]:
 
 
 def _refuse_foreign(folder: Path) -> None:
-    patterns = ("iter_*", EXPORT, METRICS, STATUS, TEXT_TRACKER, STATE_TRACKER)
+    patterns = ("iter_*", EXPORT, AVERAGE, "videos/iter_*", METRICS, STATUS, TEXT_TRACKER, STATE_TRACKER)
     if not (folder / SETTINGS).exists() and (found := [path for name in patterns for path in folder.glob(name)]):
         raise BridgeError(
             f"{folder} already holds {found[0].name}, and is not the folder of a Bridge run. Set checkpoint.save to a "

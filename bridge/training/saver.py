@@ -67,6 +67,7 @@ class Saver:
         self._saved, self._snapshot_time = progress.iteration, time.monotonic()
         settle(self._engine.chunks)
         copies = host_copies(self._shards)
+        self._assets = {**self._assets, **self._engine.provider.source.notes()}
         if self._config.async_save and not wait:
             snapshot = list(copies)
             self._pending = in_background(lambda: self._write(snapshot, progress, rolling))

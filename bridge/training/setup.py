@@ -20,11 +20,14 @@ from bridge.runtime.device import current_device
 from bridge.runtime.launch import on_sigterm
 from bridge.training import run_folder
 from bridge.training.batches import validation_batches
+from bridge.training.checks import check_task
 from bridge.training.config import Config
 from bridge.training.engine import Engine, MakeTask, provider_for
 from bridge.training.inputs import describe_model, open_data
 from bridge.training.loop import Loop
+from bridge.training.memory import explaining_exhaustion, refuse_oversized
 from bridge.training.metrics import Metrics, log, log_to_console
+from bridge.training.previews import make_preview
 from bridge.training.saver import Saver, tidy
 from bridge.training.start import Start, find_start, read_checkpoint
 from bridge.weights.adapter import Adapter
@@ -42,13 +45,18 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
         if config.logger.filter_warnings:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
         model = world.first_rank_first(lambda: describe_model(config))
+        check_task(config, model)
         provider = provider_for(config, model)
         provider.initialize_model_parallel()
+        world.together(lambda: refuse_oversized(config, model, provider.params_dtype, dist.get_world_size()))
+        stack.enter_context(explaining_exhaustion(config, dist.get_world_size()))
         corpus = world.first_rank_first(lambda: open_data(config, model))
         folder = stack.enter_context(run_folder.claim(config.checkpoint.save))
         start = world.from_first_rank(lambda: find_start(config, provider, corpus, folder))
         first, last, export = start.progress.iteration, start.last_iteration, folder / run_folder.EXPORT
-        is_exported = world.from_first_rank(lambda: any(map(Path.exists, (export / "config.json", export / CONFIG))))
+        is_exported = world.from_first_rank(
+            lambda: any(map(Path.exists, (export / model.config_file(), export / CONFIG)))
+        )
         if first == last and is_exported:
             run_folder.set_status(folder, "finished")
             log.info(f"This run finished at step {last}. Its result is in {export}.")
@@ -59,6 +67,7 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
         adapter = world.first_rank_first(lambda: _plan_adapter(config, model, start))
         _prove_folder(config, provider, start, folder, adapter[0].table if adapter else model.table)
 
+        preview = make_preview(config, model, folder)
         engine = _build_engine(config, provider, start, make_task, adapter)
         assets = model.assets(provider.params_dtype)
         if config.dataset.chat_template:
@@ -68,7 +77,8 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
         if dist.get_rank() == 0:
             tidy(folder, config.checkpoint.most_recent_k)
             if is_exported:  # the run was finished, and now goes on
-                export.rename(export.with_name(f"{export.name}_{iteration_name(first)}"))
+                for result in filter(Path.exists, (export, folder / run_folder.AVERAGE)):
+                    result.rename(result.with_name(f"{result.name}_{iteration_name(first)}"))
         _announce(config, provider, corpus, start, folder)
 
         told_to_stop = threading.Event()
@@ -76,10 +86,8 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
         deadline = started + 60 * (math.inf if (limit := config.train.exit_duration_in_mins) is None else limit)
         metrics = Metrics(stack, folder, config, first, last)
         saver = Saver(folder, config.checkpoint, engine, assets, start.identity)
-        loop = Loop(
-            config, engine, corpus, metrics, saver, folder, lambda: told_to_stop.is_set() or time.time() > deadline
-        )
-        loop.run(start.progress, last, assets)
+        must_stop = lambda: told_to_stop.is_set() or time.time() > deadline  # noqa: E731
+        Loop(config, engine, corpus, metrics, saver, folder, must_stop, preview).run(start.progress, last, assets)
         return folder
 
 
@@ -123,7 +131,7 @@ def _prove_folder(config: Config, provider: Provider, start: Start, folder: Path
         checkpoints = max(
             min(checkpoints, 1), min(checkpoints, settings.most_recent_k + 1 - len(iterations_in(folder)))
         )
-    size = parameters * (12 + 2 * (width == 2))
+    size = parameters * (12 + 2 * (width == 2) + 4 * bool(config.optimizer.ema_decay))
     advice = (
         f"for the final model and {checkpoints} checkpoints of {size / 1e9:.3g} GB. Make room, change checkpoint.save, "
         "or keep fewer with checkpoint.most_recent_k or checkpoint.save_interval."
@@ -141,7 +149,7 @@ def _build_engine(
         adapter[0].table.check_megatron(saved, start.checkpoint)
         weights, adapter = world.first_rank_first(provider.starting_weights), (adapter[0], saved)
     else:
-        weights = provider.source.checkpoint_weights(start.checkpoint, saved)
+        weights = provider.fitted(provider.source.checkpoint_weights(start.checkpoint, saved))
     engine = Engine(config, provider, weights, make_task, adapter)
     engine.optimizer.load_moments(tensors, start.progress.updates, start.progress.visual_updates)
     dist.barrier(world.host_group())

@@ -9,7 +9,8 @@ from typing import Any
 
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError
-from bridge.models.layout import BALANCING, FREEZING
+from bridge.models.layout import BALANCING, FREEZING, SPARSITY
+from bridge.models.pipeline import Pipeline
 from bridge.models.provider import Provider
 from bridge.training.batches import Progress, last_iteration
 from bridge.training.config import Config
@@ -22,7 +23,7 @@ from bridge.weights.lazy import Store
 from bridge.weights.megatron_files import find_iteration, iterations_in, read_megatron_files
 
 _DATA, WEIGHTS = "the training data", "the starting weights"
-_COSMETIC = ("dtype", "transformers_version", "_name_or_path", "use_cache")
+_COSMETIC = ("dtype", "transformers_version", "_diffusers_version", "_name_or_path", "use_cache")
 
 
 def _find_checkpoint(folder: Path, load: str | None) -> Path | None:
@@ -35,7 +36,7 @@ def _find_checkpoint(folder: Path, load: str | None) -> Path | None:
         )
     if own:
         return own[max(own)]
-    if any((folder / EXPORT).glob("*config.json")):
+    if any((folder / EXPORT).rglob("*config.json")):
         raise BridgeError(
             f"{folder} holds a finished run, but no checkpoint of it. Set checkpoint.save to a new folder."
         )
@@ -66,13 +67,16 @@ def _identity(config: Config, provider: Provider, corpus: Corpus, weights: str, 
     last, hf = last_iteration(config.train, corpus, progress), provider.source.config.stored_as("")
     schedule = dataclasses.asdict(Schedule.of(config, last))
     values = {f"model.hf_config.{key}": value for key, value in leaves(hf) if not key.endswith(_COSMETIC)}
-    values |= {f"model.{name}": getattr(config.model, name) for name in (*BALANCING, *FREEZING)}
+    values |= {f"model.{name}": getattr(config.model, name) for name in (*BALANCING, *FREEZING, *SPARSITY)}
     values |= {WEIGHTS: weights, _DATA: corpus.fingerprint, "rng.seed": config.rng.seed}
     values |= {"mixed_precision": str(provider.params_dtype).removeprefix("torch.")}
     values |= {"train.global_batch_size": config.train.global_batch_size, "train.train_iters": last}
     values |= {f"optimizer.{k}": schedule.pop(k, v) for k, v in dataclasses.asdict(config.optimizer).items()}
     values |= {f"scheduler.{k}": v for k, v in schedule.items()}
     values |= {f"peft.{k}": v for k, v in (dataclasses.asdict(config.peft) if config.peft else {}).items()}
+    if isinstance(provider.source, Pipeline):
+        values |= {f"diffusion.{k}": v for k, v in dataclasses.asdict(config.diffusion).items()}
+        values |= {"the VAE's latents_mean and latents_std": provider.source.latent_statistics()}
     return json.loads(json.dumps(values))
 
 

@@ -1,5 +1,6 @@
 """What a checkpoint holds beside its tensors: Bridge's manifest, and the files that Megatron's trainers look for."""
 
+import dataclasses
 import hashlib
 import io
 import json
@@ -23,6 +24,7 @@ FORMAT_VERSION = 1
 MANIFEST = "bridge.json"
 ASSETS = "hf_assets"  # the Hugging Face config, tokenizer and generation config
 OPTIMIZER_PREFIX = "optimizer."
+AVERAGE_PREFIX = "optimizer.state.ema."
 
 # Megatron-Bridge reads these before it loads. Tensors are global, so any layout can start from them.
 _RUN_CONFIG = b"""\
@@ -44,9 +46,16 @@ def read_manifest(iteration: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_model_tensors(iteration: Path) -> Store:
+def read_model_tensors(iteration: Path, averaged: bool = False) -> Store:
     store = read_megatron_files(iteration)
-    return {key: tensor for key, tensor in store.items() if OPTIMIZER_PREFIX not in key}
+    weights = {key: tensor for key, tensor in store.items() if OPTIMIZER_PREFIX not in key}
+    if not averaged:
+        return weights
+    if not (trained := [key for key in weights if AVERAGE_PREFIX + key in store]):
+        raise BridgeError(f"{iteration} has no moving average, as its run did not set optimizer.ema_decay.")
+    return weights | {
+        key: dataclasses.replace(store[AVERAGE_PREFIX + key], dtype=weights[key].dtype) for key in trained
+    }
 
 
 def digest(weights: Store, table: Table) -> str:
@@ -61,7 +70,8 @@ def digest(weights: Store, table: Table) -> str:
 
 def check_padding(iteration: Path, store: Store, table: Table) -> None:
     """Rows past the config's vocabulary are dropped, so they must be another writer's padding and not added tokens."""
-    key = next(rule.key for rule in table.rules if rule.vocabulary)
+    if not (key := next((rule.key for rule in table.rules if rule.vocabulary), None)):
+        return
     stored, size = store[key].shape[0], table.megatron_shapes[key][0]
     if stored == size:
         return

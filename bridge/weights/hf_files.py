@@ -21,8 +21,6 @@ from bridge.weights.files import (
 )
 from bridge.weights.lazy import WINDOW_BYTES, Box, LazyTensor, Piece, Shape, Store, windows
 
-# In order of preference. Each may instead be sharded, with an index beside it.
-WEIGHT_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}
 SHARD_BYTES = 5 * 10**9
 _DTYPES = {
     "F64": torch.float64,
@@ -65,7 +63,12 @@ def file_in(folder: Path, name: str, listed_by: Path) -> Path:
     return folder / name
 
 
-def weight_files(folder: Path, names: Collection[str] = WEIGHT_FILES) -> list[Path]:
+def weight_names(stem: str = "model") -> list[str]:
+    """In order of preference. Each may instead be sharded, with an index beside it."""
+    return [f"{stem}.safetensors", f"{'pytorch_model' if stem == 'model' else stem}.bin"]
+
+
+def weight_files(folder: Path, names: Collection[str]) -> list[Path]:
     for name in names:
         if (folder / name).is_file():
             return [folder / name]
@@ -75,7 +78,7 @@ def weight_files(folder: Path, names: Collection[str] = WEIGHT_FILES) -> list[Pa
     return []
 
 
-def read_hf_files(folder: Path, names: Collection[str] = WEIGHT_FILES) -> Store:
+def read_hf_files(folder: Path, names: Collection[str]) -> Store:
     if not (paths := weight_files(folder, names)):
         raise BridgeError(f"{folder} holds no weights: expected {' or '.join(names)}, whole or in shards.")
     store: Store = {}
@@ -122,25 +125,26 @@ def _index_pickle(path: Path) -> Iterator[tuple[str, Shape, FileTensor]]:
 class SafetensorsWriter:
     """Lays out the files first, so that any thread can then write any window."""
 
-    def __init__(self, folder: Path, store: Store, single_file: str | None = None) -> None:
+    def __init__(self, folder: Path, store: Store, stem: str = "model", is_single: bool = False) -> None:
+        folder.mkdir(exist_ok=True)
         shards: list[list[str]] = []
         room = 0.0
         for name, tensor in store.items():
             if tensor.nbytes > room:
                 shards.append([])
-                room = math.inf if single_file else SHARD_BYTES
+                room = math.inf if is_single else SHARD_BYTES
             shards[-1].append(name)
             room -= tensor.nbytes
         self._places: dict[str, tuple[Path, int]] = {}
         for number, names in enumerate(shards, start=1):
             suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-            self._lay_out(folder / (single_file or f"model{suffix}.safetensors"), {name: store[name] for name in names})
+            self._lay_out(folder / f"{stem}{suffix}.safetensors", {name: store[name] for name in names})
         if len(shards) > 1:
             index = {
                 "metadata": {"total_size": sum(tensor.nbytes for tensor in store.values())},
                 "weight_map": {name: path.name for name, (path, _) in self._places.items()},
             }
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
     def _lay_out(self, path: Path, tensors: Store) -> None:
         entries: dict[str, Any] = {}
@@ -162,8 +166,8 @@ class SafetensorsWriter:
             start_writeback(file)
 
 
-def write_hf_files(folder: Path, store: Store, label: str | None = None) -> None:
-    writer = SafetensorsWriter(folder, store)
+def write_hf_files(folder: Path, store: Store, label: str | None = None, stem: str = "model") -> None:
+    writer = SafetensorsWriter(folder, store, stem)
     with byte_progress(label, [tensor.nbytes for tensor in store.values()]) as advance:
 
         def copy(item: tuple[str, Box]) -> None:

@@ -60,7 +60,10 @@ def in_pairs(adapter: Adapter, factors: Store) -> Store:
 def write_adapter(
     folder: Path, adapter: Adapter, factors: Iterable[torch.Tensor], dtype: torch.dtype, base: str | None
 ) -> None:
-    writer, remaining = SafetensorsWriter(folder, _layout(adapter, dtype), WEIGHTS), iter(factors)
+    writer, remaining = (
+        SafetensorsWriter(folder, _layout(adapter, dtype), "adapter_model", is_single=True),
+        iter(factors),
+    )
     for pair in adapter.pairs.values():
         converted = _to_peft(adapter, pair, next(remaining), next(remaining))
         for name, factor in zip(_names(pair.name, adapter.pairs), converted, strict=True):

@@ -38,6 +38,7 @@ class Rule(NamedTuple):
     dtype: torch.dtype | None = None  # Megatron's, if it is not the model's
     adaptable: bool = False  # a linear of the language model's layers
     experts: str = ""  # for a routed expert, the parameter that `transformers` holds them all in
+    split: int | None = None  # the axis that TP divides, after those of the stack. Only estimates of memory read it
 
 
 class _Range(NamedTuple):
@@ -123,7 +124,8 @@ class Table:
         return next((new + name.removeprefix(old) for old, new in self.renamed.items() if name.startswith(old)), name)
 
     def mismatches(self, hf: Store) -> int:
-        return sum(name not in hf or hf[name].shape != shape for name, shape in self.hf_shapes.items())
+        surplus = sum(name not in self.hf_shapes and not self.is_optional(name) for name in hf)
+        return surplus + sum(name not in hf or hf[name].shape != shape for name, shape in self.hf_shapes.items())
 
     def carrying(self, shapes: Mapping[str, Shape]) -> "Table":
         """This table with the optional tensors among `shapes`, so that a round trip returns every key."""
@@ -146,6 +148,11 @@ class Table:
         """Hugging Face's tensors, read through to `megatron`; if `partial`, only those that it has."""
         copies = [copy.reversed() for copy in self.copies if not partial or copy.target.name in megatron]
         return _translate(megatron, copies, {copy.target.name: self.hf_shapes[copy.target.name] for copy in copies})
+
+
+def carried_shapes(megatron: Store) -> dict[str, Shape]:
+    """Of the tensors that a checkpoint only carries along, under Hugging Face's names."""
+    return {key.removeprefix(CARRIED_PREFIX): megatron[key].shape for key in megatron if key.startswith(CARRIED_PREFIX)}
 
 
 def _translate(source: Store, copies: Iterable[Copy], shapes: Mapping[str, Shape]) -> Store:

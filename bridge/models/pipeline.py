@@ -1,0 +1,117 @@
+"""A `diffusers` pipeline, of which only the transformer is trained. Its other parts are found where it came from."""
+
+import contextlib
+import json
+import logging
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from safetensors.torch import load_file, save_file
+
+from bridge.errors import BridgeError
+from bridge.models import hub
+from bridge.models.diffusers_config import DiffusersConfig
+from bridge.models.hf_config import HfConfig
+from bridge.models.pretrained import Pretrained
+from bridge.weights import peft_files
+from bridge.weights.hf_files import read_json
+from bridge.weights.output import write_files
+
+NOTES = "bridge_pipeline.json"  # apart from the transformer's config, where other loaders refuse unknown keys
+_INDEX, _VAE_CONFIG = "model_index.json", "vae/config.json"
+# Each part, and the files that show it to be whole.
+_PARTS = {"vae": "*.safetensors", "text_encoder": "*.safetensors", "tokenizer": "tokenizer_config.json"}
+
+
+@dataclass
+class Pipeline(Pretrained):
+    origin: str | None = None  # a pipeline that has the other parts
+    vsa_sparsity: float | None = None  # that its weights were last trained with
+
+    body: ClassVar[str] = "transformer/"
+    stem: ClassVar[str] = "diffusion_pytorch_model"
+    config_type: ClassVar[type[HfConfig]] = DiffusersConfig
+    asset_patterns: ClassVar[tuple[str, ...]] = (
+        *("transformer/config.json", _INDEX, _VAE_CONFIG, "scheduler/*.json", NOTES),
+    )
+    owned: ClassVar[tuple[str, ...]] = ("transformer", _INDEX, NOTES)
+
+    def _opened(self) -> None:
+        assert self.folder
+        index = _optional_json(self.folder / _INDEX)
+        if index.get("boundary_ratio") or index.get("expand_timesteps"):
+            raise BridgeError(f"{self.path} has two transformers or a timestep for each token. Use a Wan2.1 model.")
+        notes = _optional_json(self.folder / NOTES)
+        self.origin, self.vsa_sparsity = notes.get("origin"), notes.get("vsa_sparsity")
+        if self.revision or not self.origin or all(_holds(self.folder, part) for part in _PARTS):
+            self.origin = self.reference()
+
+    def _own_config(self, folder: Path) -> HfConfig:
+        self.vsa_sparsity = _optional_json(folder / NOTES).get("vsa_sparsity")
+        return super()._own_config(folder)
+
+    def notes(self) -> dict[str, bytes]:
+        return {NOTES: json.dumps({"origin": self.origin, "vsa_sparsity": self.vsa_sparsity}, indent=2).encode()}
+
+    def latent_statistics(self) -> tuple[list[float], list[float]]:
+        """The mean and the standard deviation of each of the VAE's channels."""
+        vae = _optional_json(self.folder / _VAE_CONFIG) if self.folder else {}
+        mean, std = (vae.get(key) or [] for key in ("latents_mean", "latents_std"))
+        if not len(mean) == len(std) == (channels := self.config["in_channels"]):
+            raise BridgeError(
+                f"{self.path} needs a {_VAE_CONFIG} with latents_mean and latents_std for {channels} channels. "
+                "Copy it from the pipeline whose VAE made the latents."
+            )
+        return mean, std
+
+    def part(self, name: str) -> Path:
+        """The folder of the VAE, the text encoder or the tokenizer. Downloads it if need be."""
+        if self.folder and not self.revision and _holds(self.folder, name):
+            return self.folder / name
+        if self.origin:
+            root = hub.download(self.origin, [f"{name}/*"]) if hub.is_hub_id(self.origin) else Path(self.origin)
+            if _holds(root, name):
+                return root / name
+        raise BridgeError(f"The {name} of {self.origin or self.path} is not there. Name a whole pipeline as the model.")
+
+    def codec(self) -> Any:
+        from bridge.models.wan.codec import Codec
+
+        return Codec(self.part)
+
+    def complete_export(self, folder: Path, assets: Mapping[str, bytes]) -> None:
+        missing = []
+        for name in _PARTS:
+            try:
+                shutil.copytree(self.part(name), folder / name, copy_function=shutil.copyfile)
+                (folder / name).chmod(folder.stat().st_mode)  # its source may be read-only
+            except BridgeError:
+                missing.append(name)
+        if missing:
+            logging.getLogger("bridge").warning(f"The export has no {', '.join(missing)}, as {self.origin} has none.")
+        super().complete_export(folder, assets)
+
+    def complete_adapter(self, folder: Path, assets: Mapping[str, bytes]) -> None:
+        """Beside `peft`'s files, the one that a pipeline's `load_lora_weights` reads."""
+        config = read_json(folder / peft_files.CONFIG) | {"task_type": None}
+        write_files(folder, {peft_files.CONFIG: json.dumps(config, indent=2).encode(), **self.notes()})
+        tensors = load_file(folder / peft_files.WEIGHTS)
+        settings = json.dumps({f"transformer.{key}": value for key, value in config.items()})
+        save_file(
+            {name.replace("base_model.model.", "transformer.", 1): tensor for name, tensor in tensors.items()},
+            folder / "pytorch_lora_weights.safetensors",
+            {"format": "pt", "lora_adapter_metadata": settings},
+        )
+
+
+def _holds(pipeline: Path, part: str) -> bool:
+    return any((pipeline / part).glob(_PARTS[part]))
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError):
+        return read_json(path)
+    return {}

@@ -1,0 +1,76 @@
+"""Dealing samples into micro-batches, and the one call of Megatron-Core's schedule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from bridge.data.packing import Packer
+from bridge.models.provider import Provider
+from bridge.tasks.task import Task, TokenLosses, Work
+from bridge.training.config import Config
+
+
+class MicroBatch(NamedTuple):
+    members: list[int]  # places in the global batch
+    batch: Any
+
+
+class Step(NamedTuple):
+    micro_batches: list[MicroBatch]  # this rank's
+    work: Work  # all ranks'
+
+
+class Passes:
+    def __init__(self, config: Config, provider: Provider, chunks: list[Any]) -> None:
+        self.provider, self.chunks = provider, chunks
+        self._size, self._packs = config.train.micro_batch_size, config.dataset.enable_in_batch_packing
+
+    def deal(self, samples: Sequence[Any], task: Task) -> list[MicroBatch]:
+        """This rank's micro-batches of a global batch. Runs on the host alone."""
+        sizes = [task.size(sample) for sample in samples]
+        longest = self.provider.seq_length or max(sizes)
+        packer = Packer(
+            ranks=parallel_state.get_data_parallel_world_size(),
+            multiple=self.provider.pipeline_model_parallel_size if len(self.chunks) > 1 else 1,
+            **({"max_tokens": self._size * longest} if self._packs else {"max_samples": self._size}),
+        )
+        rows = packer.deal(sizes)[parallel_state.get_data_parallel_rank()]
+        batches = [MicroBatch(row, task.collate([samples[place] for place in row])) for row in rows]
+        for _, batch in batches:
+            if hasattr(batch, "wait"):  # so that a fault shows before the step, and not in the midst of it
+                batch.wait()
+        return batches
+
+    def run(
+        self, micro_batches: Sequence[MicroBatch], forward: Callable[[Any, MicroBatch], Any], training: bool
+    ) -> list[Any]:
+        """Pass micro-batches through the pipeline. The last stage gets back what `forward` returned there."""
+        outputs = []
+
+        def forward_step(batches: Iterator[MicroBatch], chunk: Any) -> tuple[Any, Any]:
+            return forward(chunk, next(batches)), finish
+
+        def finish(output: Any) -> tuple[torch.Tensor, Any, None]:
+            if not isinstance(output, TokenLosses):
+                outputs.append(output)
+                return torch.zeros(()), 0, None
+            outputs.append(output._replace(losses=output.losses.detach()))
+            return output.sum_and_count()[0], 0, None
+
+        for chunk in self.chunks:
+            if chunk.training != training:
+                chunk.train(training)
+        with torch.set_grad_enabled(training):
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(micro_batches) for _ in self.chunks],
+                model=self.chunks,
+                num_microbatches=len(micro_batches),
+                seq_length=self.provider.seq_length or 1,
+                micro_batch_size=1,
+                forward_only=not training,
+            )
+        return outputs
