@@ -7,7 +7,7 @@ from megatron.core.models.backends import LocalSpecProvider
 
 from bridge.layers.attention import CoreAttention
 from bridge.layers.experts import GroupedExperts
-from bridge.layers.fusion import swiglu
+from bridge.layers.fusion import rms_norm, swiglu
 from bridge.layers.linear import ColumnLinear, RowLinear
 from bridge.layers.router import Router
 from bridge.runtime.device import current_device
@@ -18,6 +18,9 @@ class RMSNorm(torch.nn.RMSNorm):
         super().__init__(hidden_size, eps, device=current_device(), dtype=config.params_dtype)
         # Under SP each rank sees other tokens, and this has Megatron-Core sum their gradients.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return rms_norm(inputs, self.weight, self.eps)  # type: ignore[arg-type]
 
 
 class SwiGLU(torch.nn.Module):

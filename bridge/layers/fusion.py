@@ -28,7 +28,60 @@ def fused[F: Callable[..., Any]](function: F) -> F:
 
 
 @fused
-def swiglu(gate_and_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+def _swiglu(gate_and_up: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
     product = torch.nn.functional.silu(gate) * up
     return product if weights is None else (product * weights).to(product.dtype)
+
+
+class _CpuSwiGLU(torch.autograd.Function):
+    """Keeps only its inputs for the backward pass, as the compiled one does."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_and_up: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(gate_and_up, weights)
+        return _swiglu(gate_and_up, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        gate_and_up, weights = ctx.saved_tensors
+        result, weights_gradient = torch.empty_like(gate_and_up), None
+        (gate, up), (to_gate, to_up) = gate_and_up.chunk(2, dim=-1), result.chunk(2, dim=-1)
+        activated = torch.nn.functional.silu(gate)
+        if weights is not None:
+            weights_gradient = (activated * up * gradient).sum(-1, keepdim=True, dtype=weights.dtype)
+            gradient = (gradient * weights).to(gradient.dtype)
+        torch.mul(gradient, activated, out=to_up)
+        torch.ops.aten.silu_backward(gradient * up, gate, grad_input=to_gate)
+        return result, weights_gradient
+
+
+def swiglu(gate_and_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """`weights` has one factor for each row."""
+    return (_CpuSwiGLU.apply if gate_and_up.is_cpu else _swiglu)(gate_and_up, weights)
+
+
+class _CpuRMSNorm(torch.autograd.Function):
+    """Keeps its input and a factor for each row, as the GPU's kernel does. torch's own keeps two fp32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        wide = inputs.float()
+        factors = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+        ctx.save_for_backward(inputs, weight, factors)
+        return (wide * factors).mul_(weight).to(inputs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        inputs, weight, factors = ctx.saved_tensors
+        normed, weight = inputs * factors, weight.float()
+        products = normed * gradient
+        along = (products @ weight)[..., None] / len(weight)
+        weight_gradient = products.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        return (gradient * weight).addcmul_(normed, along, value=-1).mul_(factors), weight_gradient, None
+
+
+def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    if inputs.is_cpu:
+        return _CpuRMSNorm.apply(inputs, weight, eps)
+    return torch.rms_norm(inputs, weight.shape, weight, eps)

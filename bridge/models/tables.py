@@ -13,11 +13,13 @@ from bridge.weights.lazy import Shape
 from bridge.weights.table import Part, Rule, Table
 
 
-def _split_axis(linear: str) -> int | None:
-    """Megatron-Core's names tell a whole linear, a row-parallel one and a column-parallel one apart."""
-    if "decoder.layers." not in linear or linear.startswith("vision_model.") or linear.endswith("_down_proj"):
+def _split_axis(module: str) -> int | None:
+    """A layer's modules show it by their names: whole, row-parallel, or else column-parallel or over all heads."""
+    if "decoder.layers." not in module or module.startswith("vision_model."):
         return None
-    return 1 if linear.endswith(("linear_proj", "linear_fc2")) else 0
+    if module.endswith(("layernorm", "_down_proj")):
+        return None
+    return 1 if module.endswith(("linear_proj", "linear_fc2")) else 0
 
 
 @dataclass(frozen=True)
@@ -42,22 +44,21 @@ class Scope:
         self.stateful.append((self.key + key, self.stack))
         parts = [part._replace(name=self.name + part.name) for part in weight]
         weights = [part if part.leading else part._replace(name=f"{part.name}.weight") for part in parts]
-        is_matrix = len(parts[0].shape) > 1
-        options = {"split": _split_axis(self.key + key) if is_matrix else None} | options
-        is_linear = self.adaptable and is_matrix
-        self.rules.append(Rule(f"{self.key}{key}.weight", weights, groups, self.stack, adaptable=is_linear, **options))
+        is_linear, split = self.adaptable and len(parts[0].shape) > 1, _split_axis(key := self.key + key)
+        self.rules.append(
+            Rule(f"{key}.weight", weights, groups, self.stack, adaptable=is_linear, split=split, **options)
+        )
         if bias:
             biases = [part._replace(name=f"{part.name}.bias", shape=part.shape[:1]) for part in parts]
-            split = 0 if options["split"] == 0 else None
-            self.rules.append(Rule(f"{self.key}{key}.bias", biases, groups, self.stack, split=split))
+            self.rules.append(Rule(f"{key}.bias", biases, groups, self.stack, split=0 if split == 0 else None))
 
     def linear(self, key: str, rows: Mapping[str, int], columns: int, bias: bool = False, groups: int = 1) -> None:
         self.module(key, [Part(name, (count, columns)) for name, count in rows.items()], bias, groups)
 
-    def norm(self, key: str, name: str, size: int, bias: bool = False, **options: Any) -> None:
+    def norm(self, key: str, name: str, size: int, bias: bool = False) -> None:
         """Checkpoints keep a norm that feeds a linear as Transformer Engine does, within that linear."""
         if "linear_" not in key:
-            self.module(key, [Part(name, (size,))], bias, **options)
+            self.module(key, [Part(name, (size,))], bias)
             return
         for kind in ("weight", "bias")[: 1 + bias]:
             self.tensor(f"{key}.layer_norm_{kind}", f"{name}.{kind}", (size,))

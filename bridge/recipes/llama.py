@@ -21,7 +21,7 @@ def llama32_3b_sft_config() -> Config:
 
 
 def llama3_8b_pretrain_config() -> Config:
-    return pretrain("meta-llama/Meta-Llama-3-8B", seq_length=8192, **layout(cp=2))
+    return pretrain("meta-llama/Meta-Llama-3-8B", seq_length=8192, **layout(tp=2))
 
 
 def llama3_8b_sft_config() -> Config:
@@ -29,7 +29,7 @@ def llama3_8b_sft_config() -> Config:
 
 
 def llama3_70b_pretrain_config() -> Config:
-    return pretrain("meta-llama/Meta-Llama-3-70B", seq_length=8192, **layout(tp=4, pp=4, vp=5, cp=2))
+    return pretrain("meta-llama/Meta-Llama-3-70B", seq_length=8192, **layout(tp=8, pp=4, vp=5))
 
 
 def llama3_70b_sft_config() -> Config:
@@ -37,7 +37,7 @@ def llama3_70b_sft_config() -> Config:
 
 
 def llama31_8b_pretrain_config() -> Config:
-    return pretrain("meta-llama/Llama-3.1-8B", seq_length=8192, **layout(cp=2))
+    return pretrain("meta-llama/Llama-3.1-8B", seq_length=8192, **layout(tp=2))
 
 
 def llama31_8b_sft_config() -> Config:
@@ -45,7 +45,7 @@ def llama31_8b_sft_config() -> Config:
 
 
 def llama31_70b_pretrain_config() -> Config:
-    return pretrain("meta-llama/Llama-3.1-70B", seq_length=8192, **layout(tp=4, pp=4, vp=5, cp=2))
+    return pretrain("meta-llama/Llama-3.1-70B", seq_length=8192, **layout(tp=8, pp=4, vp=5))
 
 
 def llama31_70b_sft_config() -> Config:
@@ -53,11 +53,11 @@ def llama31_70b_sft_config() -> Config:
 
 
 def llama31_405b_pretrain_config() -> Config:
-    return pretrain("meta-llama/Llama-3.1-405B", seq_length=8192, **layout(tp=8, pp=16, vp=2, cp=2))
+    return pretrain("meta-llama/Llama-3.1-405B", seq_length=8192, **layout(tp=8, pp=16, cp=2))
 
 
 def llama31_405b_sft_config() -> Config:
-    return finetune("meta-llama/Llama-3.1-405B-Instruct", **layout(tp=8, pp=16))
+    return finetune("meta-llama/Llama-3.1-405B-Instruct", **layout(tp=8, pp=16), recompute_granularity="selective")
 
 
 def mistral_7b_pretrain_config() -> Config:

@@ -5,7 +5,7 @@ from bridge.training.config import Config
 
 
 def llama4_scout_sft_config() -> Config:
-    return finetune("meta-llama/Llama-4-Scout-17B-16E-Instruct", **layout(tp=4, pp=8, ep=8))
+    return finetune("meta-llama/Llama-4-Scout-17B-16E-Instruct", **layout(tp=4, pp=4, ep=16))
 
 
 def llama4_scout_lora_config() -> Config:

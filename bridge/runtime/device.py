@@ -1,14 +1,16 @@
 """The device of this rank."""
 
 import functools
+import os
 import resource
 import sys
 import time
+from pathlib import Path
 
 import torch
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches wins.
-_PEAK_TFLOPS = {
+PEAK_TFLOPS = {
     "GB200": 2500.0,
     "B200": 2250.0,
     "H200 NVL": 835.0,
@@ -42,6 +44,25 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def memory_bytes() -> float:
+    """All of this rank's GPU, or its share among this machine's ranks of the memory that they may use."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(current_device()).total_memory
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits()]
+    return min(limits) / int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", 1)))
+
+
+def _cgroup_limits(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
+    """Of this process's groups and those above them, in both versions of the interface."""
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, group = line.split(":", 2)
+        name, path = "memory.limit_in_bytes" if controller else "memory.max", Path(group.lstrip("/"))
+        files += [root / controller / level / name for level in (path, *path.parents)]
+    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return [int(text) for text in texts if text.isdigit()]
+
+
 def peak_memory_gb() -> float:
     """The most that this process has held on its device, in GiB."""
     if torch.cuda.is_available():
@@ -54,7 +75,7 @@ def peak_tflops(dtype: torch.dtype) -> float:
     """The rate that MFU is a share of: the data sheet's, or else that of a matrix product measured now."""
     device = current_device()
     if device.type == "cuda" and dtype == torch.bfloat16:
-        for name, rate in _PEAK_TFLOPS.items():
+        for name, rate in PEAK_TFLOPS.items():
             if name in torch.cuda.get_device_name():
                 return rate
     size = 8192 if device.type == "cuda" else 1024

@@ -3,22 +3,44 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bridge.models.provider import Provider
+from bridge.models.decoder import Decoder
 from bridge.models.vision import Frame
+
+if TYPE_CHECKING:  # planning does without Megatron-Core
+    from bridge.models.provider import Provider
+
+
+def visual_part(key: str) -> str | None:
+    """The `tower` or the `projection`, if a weight is in either."""
+    if not key.startswith("vision_model."):
+        return None
+    return "projection" if "merger" in key else "tower"
+
+
+def attention_products(decoder: Decoder, lengths: np.ndarray) -> np.ndarray:
+    """Each layer's multiplications in causal attention over these documents."""
+    tokens = lengths[:, None].astype(float)
+    reach = np.minimum(tokens, [window or np.inf for window in decoder.windows or [None] * decoder.layers])
+    pairs = reach * (tokens - reach / 2)
+    if decoder.windows_are_blocks:
+        pairs = (tokens // reach * reach**2 + (tokens % reach) ** 2) / 2
+    value_size = decoder.hf["v_head_dim"] if decoder.is_latent else decoder.head_size
+    return pairs.sum(0) * decoder.heads * (decoder.head_size + value_size)
 
 
 class FlopCounter:
-    def __init__(self, provider: Provider) -> None:
+    def __init__(self, provider: "Provider") -> None:
         self.provider, self.decoder = provider, provider.source.decoder
         self.weights: Counter[str] = Counter()  # that one token, patch or visual token meets
         for key, shape in provider.source.table.megatron_shapes.items():
             if "norm" in key or "pos" in key or not key.endswith("weight") or key.startswith("hf_only"):
                 continue
-            if key.startswith("vision_model."):
-                self.weights["projection" if "merger" in key else "tower"] += math.prod(shape)
+            if part := visual_part(key):
+                self.weights[part] += math.prod(shape)
             elif "decoder.layers" in key:
                 experts = self.decoder.experts if ".experts." in key else None
                 used, held = (self.decoder.hf["num_experts_per_tok"], experts.count) if experts else (1, 1)
@@ -27,14 +49,8 @@ class FlopCounter:
     def count(self, lengths: np.ndarray, supervised: int, frames: Sequence[Frame]) -> tuple[float, float]:
         """Of the forward pass and of the backward pass."""
         decoder, hf, provider = self.decoder, self.decoder.hf, self.provider
-        tokens = lengths[:, None].astype(float)
-        reach = np.minimum(tokens, [window or np.inf for window in decoder.windows or [None] * decoder.layers])
-        pairs = reach * (tokens - reach / 2)
-        if decoder.windows_are_blocks:
-            pairs = (tokens // reach * reach**2 + (tokens % reach) ** 2) / 2
-        value_size = hf["v_head_dim"] if decoder.is_latent else decoder.head_size
-        attention = pairs.sum() * decoder.heads * (decoder.head_size + value_size)
-        products = self.weights["layers"] * tokens.sum() + supervised * hf["vocab_size"] * hf["hidden_size"]
+        attention = attention_products(decoder, lengths).sum()
+        products = self.weights["layers"] * float(lengths.sum()) + supervised * hf["vocab_size"] * hf["hidden_size"]
         frozen = (provider.freeze_language_model, provider.freeze_vision_model, provider.freeze_vision_projection)
         trains_decoder, trains_tower, trains_projection = (not (part or provider.is_adapted) for part in frozen)
         forward, backward = products + attention, products * (1 + trains_decoder) + 2 * attention

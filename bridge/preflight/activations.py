@@ -1,0 +1,175 @@
+"""The memory that passes take on each pipeline rank, when every sample has the full length."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bridge.data.clip import TEXT_LENGTH
+from bridge.tasks.flops import visual_part
+from bridge.training.memory import Placement, Weight, Weights
+
+VISUAL_SHARE = 0.5  # of a vision model's tokens
+FRAME = (32, 32)  # in patches, where the model does not fix it
+CHUNK_LOGITS = 2**29  # the most that the loss makes at once on a GPU
+
+
+@dataclass
+class Job(Placement):
+    seq_length: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        train, model, decoder = self.config.train, self.config.model, self.inventory.decoder
+        self.decoder, self.width, self.hidden = decoder, self.inventory.width, decoder.hf["hidden_size"]
+        multiple = self.pp if self.vpp > 1 else 1
+        self.micro_batches = math.ceil(train.global_batch_size / (self.dp * train.micro_batch_size * multiple))
+        self.micro_batches *= multiple
+        self.samples = math.ceil(train.global_batch_size / (self.dp * self.micro_batches))  # in a micro-batch
+        self.tokens = self.samples * self.seq_length / self.cp  # that this rank's heads see
+        self.own_tokens = self.tokens / self.tp if model.uses_sequence_parallel else self.tokens
+        self.routed_tokens = self.own_tokens * decoder.hf["num_experts_per_tok"] * self.etp if decoder.experts else 0
+        self.heads, self.kv_heads = decoder.heads // self.tp, max(1, decoder.kv_heads // self.tp)
+        self.cp_comm_type = "a2a" if decoder.makes_video else getattr(model, "cp_comm_type", None) or "all_gather"
+        self.frames = 0  # that this rank encodes
+        if vision := decoder.vision:
+            frames = self.samples * self.seq_length * VISUAL_SHARE / vision.tokens(FRAME)
+            self.frames = math.ceil(frames / (self.tp * self.cp))
+
+    def tokens_through(self, weight: Weight) -> float:
+        """Those of a micro-batch that this rank's part of a linear multiplies, over all of its copies."""
+        if (part := visual_part(weight.key)) and (vision := self.decoder.vision):
+            return self.frames * weight.copies * (vision.patches if part == "tower" else vision.tokens)(FRAME)
+        if weight.is_routed:
+            return self.routed_tokens
+        if weight.key.startswith("cross_attention.linear_kv."):
+            return self.samples * TEXT_LENGTH
+        return self.own_tokens if weight.split is None else self.tokens
+
+    def _kept_by_linear(self, weight: Weight) -> float:
+        """Its input, if a gradient needs it, and its output, if that enters attention or an activation."""
+        (rows, *columns), tokens = self.local_shape(weight), self.tokens_through(weight)
+        if weight.key.endswith("router.weight"):  # which works in fp32
+            return (tokens * (self.hidden * weight.trains + 3 * rows) + self.hidden * rows) * 4 / self.width
+        inputs = tokens * math.prod(columns)
+        if weight.split == 0 and not weight.is_routed:  # they are gathered again for the backward pass
+            inputs *= self.own_tokens / self.tokens
+        # Attention keeps its own output, which is the projection's input.
+        is_kept = (weight.trains or weight.adapter_rank) and not weight.key.endswith("linear_proj.weight")
+        low_rank = weight.adapter_pairs * weight.adapter_rank * (tokens + rows * (not weight.is_routed))
+        return inputs * bool(is_kept) + tokens * rows * weight.key.endswith("linear_fc1.weight") + low_rank
+
+    def _kept_by_attention(self) -> float:
+        decoder, tokens = self.decoder, self.tokens
+        queries, keys = (tokens * heads * decoder.head_size for heads in (self.heads, self.kv_heads))
+        if decoder.makes_video:
+            # The inputs and outputs of the norms over all heads, the values, and the two attentions' outputs.
+            # Under TP a norm also keeps what its weight scales, and CP keeps copies from before its exchanges.
+            scaled = self.tp > 1 and not self.config.peft
+            text = self.samples * TEXT_LENGTH * self.heads * decoder.head_size
+            return queries * (9 + 3 * scaled + 2 * (self.cp > 1)) + text * (3 + scaled)
+        # Under CP, each of a rank's two runs of queries has a copy of all the keys up to its end.
+        gathers = self.cp > 1 and self.cp_comm_type == "all_gather"
+        kept = 2 * queries + 2 * keys * (self.cp + 0.5 if gathers else 1)
+        if decoder.is_latent:  # values are padded to the size of the keys, and the output is cut back
+            return kept + tokens * self.heads * decoder.hf["v_head_dim"]
+        # The values, and what a norm takes, are views of the projection, which is whole if ranks share a KV head.
+        projection = (
+            (queries + 2 * keys) if decoder.kv_heads >= self.tp else self.tp * queries + 2 * decoder.kv_heads * keys
+        )
+        if not gathers:
+            return kept + projection - keys + queries * decoder.qk_norm
+        return kept + (projection + queries) * decoder.qk_norm
+
+    def _kept_by_layer(self, weights: Weights) -> tuple[float, float]:
+        """In all, and of that by its MLP."""
+        stream = self.own_tokens * self.hidden
+        linears = {weight: self._kept_by_linear(weight) for weight in weights if weight.is_linear}
+        mlp = sum(kept for weight, kept in linears.items() if weight.key.startswith("mlp."))
+        if self.decoder.makes_video:  # three norms, and two updates that a gate scales
+            norms = stream * (3 + 2 * (self.config.peft is None))
+        else:  # of the hidden states, and of latents
+            sizes = [weight.shape[0] for weight in weights if weight.key.endswith(("layer_norm_weight", "norm.weight"))]
+            norms = self.own_tokens * (sum(sizes) - 2 * self.decoder.head_size * self.decoder.qk_norm)
+        # In fp32: each norm's factor, each head's log-sum-exp, and a routed token's weight with its two indices.
+        scalars = 2 * self.own_tokens + self.tokens * (self.heads + (self.heads + self.kv_heads) * self.decoder.qk_norm)
+        routing = 5 * self.routed_tokens * any(weight.is_routed for weight in weights)
+        kept = sum(linears.values()) + norms + self._kept_by_attention() + (scalars + routing) * 4 / self.width
+        return kept, mlp + routing * 4 / self.width
+
+    @functools.cached_property
+    def kept_by_layer(self) -> np.ndarray:
+        """The bytes that each layer keeps of a micro-batch when nothing is recomputed, and those of its MLP."""
+        return self.by_layer(self._kept_by_layer) * self.width
+
+    @functools.cached_property
+    def tower(self) -> list[Weight]:
+        return [weight for weight in self.inventory.first if visual_part(weight.key) and weight.is_linear]
+
+    @functools.cached_property
+    def kept_by_tower(self) -> tuple[float, float]:
+        """The bytes of its layers, and of the rest. A frozen part keeps nothing, unless one before it trains."""
+        if not (vision := self.decoder.vision):
+            return 0, 0
+        kept = {"tower": 0.0, "projection": 0.0, None: 0.0}
+        for weight in self.tower:
+            kept[visual_part(weight.key)] += self._kept_by_linear(weight)
+        # Two norms' inputs, the projection, the rotated queries and keys, and attention's output.
+        layers = kept["tower"] + 8 * vision.layers * self.frames * vision.patches(FRAME) * vision.width
+        trained = {visual_part(weight.key) for weight in self.tower if weight.trains}
+        return layers * self.width * ("tower" in trained), kept["projection"] * self.width * bool(trained)
+
+    @functools.cached_property
+    def recomputed(self) -> np.ndarray:
+        """For each layer, whether all of it is."""
+        model, places = self.config.model, np.arange(self.decoder.layers)
+        if model.recompute_method != "block":
+            return np.full(len(places), model.recompute_granularity == "full")
+        sizes = self.chunk_sizes.ravel()
+        return places - np.repeat(sizes.cumsum() - sizes, sizes) < (model.recompute_num_layers or 1)
+
+    def _in_flight(self) -> np.ndarray:
+        """The most micro-batches whose backward pass is still to come, as [chunk, pipeline rank]."""
+        later = self.pp - 1 - np.arange(self.pp)
+        passes = later + 1 if self.vpp == 1 else 2 * later + (self.vpp - 1) * self.pp + 1
+        # The schedule takes PP micro-batches through each chunk in turn.
+        rounds, rest = np.divmod(np.minimum(passes, self.micro_batches * self.vpp), self.pp * self.vpp)
+        return rounds * self.pp + (rest - self.pp * np.arange(self.vpp)[:, None]).clip(0, self.pp)
+
+    @functools.cached_property
+    def activations(self) -> np.ndarray:
+        """For each pipeline rank, the most bytes that autograd keeps at once."""
+        model, (whole, mlp), (tower, projection) = self.config.model, self.kept_by_layer.T, self.kept_by_tower
+        stream, kept, again = self.own_tokens * self.hidden * self.width, whole, np.zeros(self.pp)
+        if model.recompute_granularity == "selective":
+            kept, again = whole - mlp + stream, mlp.max()
+        elif model.recompute_granularity == "full":
+            together = 1 if model.recompute_method == "block" else model.recompute_num_layers or 1
+            together = min(together, self.chunk_sizes.max())
+            kept = np.where(self.recomputed, stream / together, whole)
+            # By the time that a chunk's first layers are recomputed, its others have been dropped.
+            again = (together * whole.max() - self.by_chunk(whole * ~self.recomputed, 0, 0).min(0)).clip(0)
+            if tower and (vision := self.decoder.vision):
+                tower = vision.layers * self.frames * vision.patches(FRAME) * vision.width * self.width
+        head = stream + (stream if self.decoder.makes_video else self.tokens * self.hidden * self.width)
+        return (self.by_chunk(kept, tower + projection, head) * self._in_flight()).sum(0) + again
+
+    @functools.cached_property
+    def workspace(self) -> np.ndarray:
+        """For each pipeline rank, the bytes of what is made and dropped within a pass."""
+        inventory, stream = self.inventory, self.tokens * self.hidden * self.width
+        # One layer's gradients, the gathered hidden states and their gradient, and the pipeline's messages.
+        stages = np.full(self.pp, self.kept_by_layer[:, 1].max() + 2 * stream)
+        stages += 4 * (self.pp > 1) * self.own_tokens * self.hidden * self.width
+        for weight in inventory.first:
+            if "word_embeddings" in weight.key:
+                stages[0] += self.elements(weight) * self.width * weight.trains  # its gradient, before DDP takes it
+                stages[-1] += min(CHUNK_LOGITS, self.tokens * self.local_shape(weight)[0]) * self.width
+        if self.is_fully_sharded:
+
+            def gathered(weights: Weights) -> float:
+                return sum(self.elements(weight) * (weight.width + 4 * weight.trains) for weight in weights)
+
+            stages += 2 * max(map(gathered, inventory.kinds)) + gathered(inventory.first + inventory.last)
+        return stages

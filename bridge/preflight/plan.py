@@ -1,0 +1,202 @@
+"""Ranking the layouts of a job by their predicted step time, from the model's config alone."""
+
+import copy
+import dataclasses
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bridge.errors import BridgeError, require_at_least
+from bridge.models.layout import check_model
+from bridge.preflight.activations import Job
+from bridge.preflight.hardware import NODE, Gpu
+from bridge.preflight.step_time import StepTime
+from bridge.training.checks import check_config, check_task
+from bridge.training.config import FP8, Config
+from bridge.training.inputs import describe_model, seq_length
+from bridge.training.memory import FULLY_SHARDED, GIB, Inventory
+from bridge.training.overrides import KEYS
+
+TP, CP, PP = "model.tensor_model_parallel_size", "model.context_parallel_size", "model.pipeline_model_parallel_size"
+VPP, EP = "model.virtual_pipeline_model_parallel_size", "model.expert_model_parallel_size"
+ETP, MICRO_BATCH = "model.expert_tensor_parallel_size", "train.micro_batch_size"
+RECOMPUTE, SHARDING = "model.recompute_granularity", "ddp.data_parallel_sharding_strategy"
+INSTANCES, CP_COMM = "ddp.num_distributed_optimizer_instances", "model.cp_comm_type"
+DISTRIBUTED = "ddp.use_distributed_optimizer"
+# A plan sets all of these. Those that it does not search go back to their defaults.
+LAYOUT_KEYS: tuple[str, ...] = (
+    *(TP, PP, VPP, CP, CP_COMM, EP, ETP, SHARDING, INSTANCES, DISTRIBUTED, MICRO_BATCH, RECOMPUTE),
+    *("model.recompute_method", "model.recompute_num_layers", "model.sequence_parallel"),
+    *("model.num_layers_in_first_pipeline_stage", "model.num_layers_in_last_pipeline_stage"),
+    "model.hierarchical_context_parallel_sizes",
+)
+LAYOUT_KEYS = tuple(key for key in LAYOUT_KEYS if key in KEYS)
+PARTS = ("weights", "gradients", "optimizer", "activations", "workspace")
+_VIDEO_TOKENS = 32760  # 81 frames of 480 x 832
+_MOST_CHUNKS = 8
+_FEWEST_CP_TOKENS = 1024
+_WORTH_MEMORY = 0.99  # a larger micro-batch must take at most this share of the time
+_UNSET = object()
+
+Layout = dict[str, Any]
+
+
+def layout_of(config: Config) -> Layout:
+    return {key: operator.attrgetter(key)(config) for key in LAYOUT_KEYS}
+
+
+def _with_layout(config: Config, layout: Mapping[str, Any]) -> Config:
+    sections = {name: copy.copy(getattr(config, name)) for name in ("model", "train", "ddp")}
+    for key, value in layout.items():
+        section, _, name = key.partition(".")
+        setattr(sections[section], name, value)
+    return dataclasses.replace(config, **sections)
+
+
+def blank() -> Config:
+    """A recipe with no layout. Once the user's settings are applied to it, `chosen_in` finds theirs."""
+    return _with_layout(Config(), dict.fromkeys(LAYOUT_KEYS, _UNSET))
+
+
+def chosen_in(config: Config) -> Layout:
+    return {key: value for key, value in layout_of(config).items() if value is not _UNSET}
+
+
+@dataclass
+class Plan:
+    layout: Layout
+    data_parallel_size: int
+    memory_parts_gb: dict[str, float]  # of the fullest GPU
+    step_seconds: float
+    tokens_per_second_per_gpu: float
+
+    @property
+    def memory_gb(self) -> float:
+        return sum(self.memory_parts_gb.values())
+
+
+class Planner:
+    def __init__(self, config: Config, gpus: int, gpu: Gpu) -> None:
+        require_at_least(1, {"--gpus": gpus})
+        if config.mixed_precision == FP8 and not gpu.has_fp8:
+            raise BridgeError(f"An {gpu.name} has no FP8 arithmetic. Set mixed_precision=bf16_mixed.")
+        self.config, self.gpus, self.gpu, self._defaults = config, gpus, gpu, layout_of(Config())
+        check_config(plain := _with_layout(config, self._defaults))
+        model = describe_model(config)
+        check_task(config, model)
+        check_model(plain.model, model.decoder)
+        adapter = config.peft.plan(model.table)[0] if config.peft else None
+        self.inventory = Inventory(config, model, 4 if config.mixed_precision == "fp32" else 2, adapter)
+        is_video = model.decoder.makes_video
+        self.seq_length = (config.model.seq_length or _VIDEO_TOKENS) if is_video else seq_length(config, model)
+
+    def job(self, layout: Mapping[str, Any]) -> Job:
+        """Refuses what `bridge train` would."""
+        config = _with_layout(self.config, layout)
+        check_config(config, self.gpus)
+        check_model(config.model, self.inventory.decoder)
+        return Job(config, self.inventory, self.gpus, self.seq_length)
+
+    def predict(self, job: Job) -> Plan:
+        memory, seconds = _memory_gb(job), StepTime(job, self.gpu).seconds()
+        rate = self.config.train.global_batch_size * self.seq_length / seconds / self.gpus
+        return Plan(layout_of(job.config), job.dp, dict(zip(PARTS, memory.tolist(), strict=True)), seconds, rate)
+
+    def overrides(self, plan: Plan) -> list[str]:
+        """The main sizes, and whatever else the plan or the recipe does not leave at its default."""
+        own = layout_of(self.config)
+        return [
+            f"{key}={'null' if value is None else str(value).lower()}"
+            for key, value in plan.layout.items()
+            if key in (TP, PP, CP, MICRO_BATCH) or not value == own[key] == self._defaults[key]
+        ]
+
+    def rank(self, fixed: Mapping[str, Any]) -> list[Plan]:
+        """Those that fit, the fastest first. Each division of the GPUs has its best micro-batch and recomputation."""
+        require_at_least(1, {key: fixed.get(key) for key in (TP, PP, CP)})
+        plans, refusals, smallest = [], [], np.inf
+        for layout in self._divisions(fixed):
+            try:
+                plan, needed = self._tuned(layout, fixed)
+            except BridgeError as refusal:
+                refusals.append(refusal)
+                continue
+            plans += [plan] if plan else []
+            smallest = min(smallest, needed)
+        if plans:
+            return sorted(plans, key=lambda plan: plan.step_seconds)
+        if smallest == np.inf:
+            raise BridgeError(f"No layout of {self.gpus} GPU(s) is valid with these settings. {refusals[0]}")
+        remedies = ["use more GPUs", "lower model.seq_length", *["use the `lora` recipe"] * (not self.config.peft)]
+        remedies += [f"leave {', '.join(fixed)} to the plan"] * bool(fixed)
+        raise BridgeError(
+            f"No layout fits on {self.gpus} x {self.gpu.name}: each needs at least {smallest:,.1f} GiB on a GPU, which "
+            f"has {self.gpu.usable_gb:.1f} to use. You could {', or '.join(remedies)}."
+        )
+
+    def _divisions(self, fixed: Mapping[str, Any]) -> list[Layout]:
+        """The candidates, of which `job` refuses some."""
+        layouts = [self._defaults | {DISTRIBUTED: fixed.get(SHARDING) != "no_shard"} | dict(fixed)]
+        for key in (TP, PP, VPP, CP, CP_COMM, EP, ETP, SHARDING, INSTANCES):
+            if key in LAYOUT_KEYS and key not in fixed:
+                layouts += [layout | {key: value} for layout in layouts for value in self._alternatives(key, layout)]
+        return layouts
+
+    def _alternatives(self, key: str, layout: Layout) -> list[Any]:
+        """The values to try beside a key's default, given those of the keys before it."""
+        decoder, tp, cp, pp = self.inventory.decoder, layout[TP], layout[CP], layout[PP]
+        if key == TP:
+            return _divisors(self.gpus, NODE)
+        if key == PP:
+            return _divisors(self.gpus // tp, decoder.layers)
+        if key == VPP:  # chunks of like size, as the largest sets the pace
+            return _divisors(math.ceil(decoder.layers / pp), _MOST_CHUNKS * (pp > 1))
+        if key == CP:
+            return _divisors(self.gpus // (tp * pp), self.seq_length // _FEWEST_CP_TOKENS)
+        if key == CP_COMM:
+            return ["p2p", "a2a"] * (cp > 1 and not decoder.makes_video)
+        if key == EP:
+            return _divisors(math.gcd(self.gpus // pp, decoder.experts.count), self.gpus) if decoder.experts else []
+        if key == ETP:
+            return [1] * bool(decoder.experts and tp > 1)
+        if key == SHARDING:
+            return [FULLY_SHARDED] * (self.gpus > tp * pp)
+        # Hybrid sharding keeps each copy of the weights within a node.
+        return [self.gpus // NODE] * (layout[SHARDING] == FULLY_SHARDED and tp < NODE and self.gpus >= 2 * NODE)
+
+    def _tuned(self, layout: Layout, fixed: Mapping[str, Any]) -> tuple[Plan | None, float]:
+        """With the least recomputation that fits, and a micro-batch that grows while that pays; and the GiB needed."""
+        recomputations = [None, "selective", "full"]
+        if RECOMPUTE in fixed or layout["model.recompute_method"] or layout["model.recompute_num_layers"]:
+            recomputations = [fixed.get(RECOMPUTE, "full")]
+        for recomputation in recomputations:
+            job = self.job(layout := layout | {RECOMPUTE: recomputation})
+            if (needed := job.state.sum(1).max() / GIB) > self.gpu.usable_gb:
+                return None, needed
+            if (needed := _memory_gb(job).sum()) <= self.gpu.usable_gb:
+                break
+        else:
+            return None, needed
+        best = self.predict(job)
+        while MICRO_BATCH not in fixed and job.micro_batches > 1:
+            job = self.job(layout := layout | {MICRO_BATCH: 2 * layout[MICRO_BATCH]})
+            if _memory_gb(job).sum() > self.gpu.usable_gb:
+                break
+            if (larger := self.predict(job)).step_seconds > _WORTH_MEMORY * best.step_seconds:
+                break
+            best = larger
+        return best, needed
+
+
+def _divisors(total: int, most: int) -> list[int]:
+    return [size for size in range(2, min(total, most) + 1) if total % size == 0]
+
+
+def _memory_gb(job: Job) -> np.ndarray:
+    """The parts of the fullest GPU."""
+    stages = np.column_stack([job.state, job.activations, job.workspace]) / GIB
+    return stages[stages.sum(1).argmax()]
