@@ -10,9 +10,8 @@ from megatron.core.tensor_parallel import all_to_all
 def attend_by_heads(
     attend: Callable[[torch.Tensor], torch.Tensor], heads: torch.Tensor, width: int, group: Any
 ) -> torch.Tensor:
-    """`heads` is [tokens, heads, channels]. `attend` gets all ranks' tokens in rank order, and returns `width` channels.
-
-    The ranks need not divide the heads.
+    """`heads` is [tokens, heads, channels]. `attend` gets all ranks' tokens in rank order, and returns `width`
+    channels. The ranks need not divide the heads.
     """
     if (size := group.size()) == 1:
         return attend(heads)

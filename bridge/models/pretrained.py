@@ -142,8 +142,8 @@ class Pretrained:
         block = quantisation.get("quant_method") == "fp8" and quantisation.get("weight_block_size")
         if quantisation and not block:
             raise BridgeError(
-                f"{folder / self.config_file()} declares {quantisation.get('quant_method', 'a')} quantisation, and only "
-                "block-scaled FP8 is supported. Use the model's unquantised weights."
+                f"{folder / self.config_file()} declares {quantisation.get('quant_method', 'a')} quantisation, and "
+                "only block-scaled FP8 is supported. Use the model's unquantised weights."
             )
         store = read_hf_files(folder / self.body, weight_names(self.stem))
         store = dequantised(store, block) if block else store

@@ -24,11 +24,13 @@ def probe_clips(model: Pretrained, count: int, seed: int) -> list[Clip]:
         frames, height, width = (int(size * side) for size, side in zip(grid, hf["patch_size"], strict=True))
         # Were all captions mostly padding, the keys' gradients would nearly cancel, and show only rounding.
         shape, length = (hf["in_channels"], frames, height, width), (300, 1, TEXT_LENGTH, 9)[number % 4]
-        pair = tuple(
+        pair: Any = tuple(
             torch.from_numpy(random.standard_normal(size, np.float32)) for size in (shape, (length, hf["text_dim"]))
         )
         level = None if number else 0.7  # a fixed level also keeps the caption, so that every weight has a gradient
-        clips.append(Clip(shape, length, functools.partial(tuple, pair), f"probe {number}", number, level))
+        clips.append(
+            Clip(shape, length, functools.partial(lambda given: given, pair), f"probe {number}", number, level)
+        )
     return clips
 
 

@@ -11,6 +11,7 @@ from megatron.core import parallel_state
 from bridge.data.clip import TEXT_LENGTH, Clip
 from bridge.layers.sparse_attention import attended_pairs
 from bridge.layers.video_row import Grid, VideoRow, take
+from bridge.models.pipeline import Pipeline
 from bridge.models.provider import Provider
 from bridge.runtime.device import upload
 from bridge.tasks.task import TokenLosses, Work
@@ -46,7 +47,8 @@ def to_patches(latent: torch.Tensor, patch: Sequence[int]) -> torch.Tensor:
 class FlowMatching:
     def __init__(self, provider: Provider, settings: DiffusionConfig | None = None) -> None:
         self.provider, self.settings = provider, settings or DiffusionConfig()
-        self.pipeline: Any = provider.source
+        assert isinstance(provider.source, Pipeline)
+        self.pipeline = provider.source
         self.patch, self._text_width = self.pipeline.config["patch_size"], self.pipeline.config["text_dim"]
         self.mean, self.std = (torch.tensor(values).view(-1, 1, 1, 1) for values in self.pipeline.latent_statistics())
         self._cp = parallel_state.get_context_parallel_rank(), provider.context_parallel_size
@@ -105,8 +107,9 @@ class FlowMatching:
         noisy, targets, texts = [], [], []
         for clip, draw, rows in zip(clips, draws, row.text_rows, strict=True):
             latent, text = clip.load()
-            for parts, values in zip((noisy, targets), self.noised(latent, draw), strict=True):
-                parts.append(to_patches(values, self.patch))
+            mixed, velocity = self.noised(latent, draw)
+            noisy.append(to_patches(mixed, self.patch))
+            targets.append(to_patches(velocity, self.patch))
             texts.append(take([text[: draw.text_length].float()], range(rows)))
         dtype, timesteps = self.provider.params_dtype, torch.tensor([1000.0 * draw.noise_level for draw in draws])
         inputs = take(noisy, row.held).to(dtype), timesteps, take(texts, row.held_text).to(dtype)

@@ -137,7 +137,7 @@ class Loop:
                 return
             totals.append([sum(column) for column in zip(*outcomes, strict=True)])
             if level:
-                by_level[f"loss_at_noise_{level}"] = Outcome(*totals[-1][:2]).loss
+                by_level[f"loss_at_noise_{level}"] = totals[-1][0] / totals[-1][1]
         loss_sum, tokens, real_tokens, flops = map(sum, zip(*totals, strict=True))
         work, seconds = Work(real_tokens, tokens, flops, 0), time.perf_counter() - clock
         self._record("validation", iteration, Outcome(loss_sum, tokens, details=by_level), None, work, seconds, memory)

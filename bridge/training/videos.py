@@ -22,7 +22,6 @@ from bridge.runtime.device import current_device
 from bridge.tasks.flow_matching import Draw, FlowMatching, to_patches
 from bridge.tasks.video_config import SamplingConfig
 from bridge.training.passes import MicroBatch, Passes
-from bridge.weights.hf_files import read_json
 
 
 class _Denoising(FlowMatching):
@@ -46,12 +45,11 @@ class VideoSampler:
         self._scheduler = UniPCMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift
         )
-        self.shape, *texts = world.from_first_rank(lambda: [self._latent_shape(pipeline), *self._encode(prompts)])
+        self.shape, texts = world.from_first_rank(lambda: (self._latent_shape(pipeline), self._encode(prompts)))
         self.texts, self.negative = texts[:-1], texts[-1]
 
     def _latent_shape(self, pipeline: Pipeline) -> tuple[int, int, int, int]:
-        settings, halvings = self.settings, read_json(pipeline.part("vae") / "config.json")["temperal_downsample"]
-        time, space, patch = 2 ** sum(halvings), 2 ** len(halvings), pipeline.config["patch_size"]
+        settings, (time, space, _), patch = self.settings, self._codec.stride, pipeline.config["patch_size"]
         for name, unit in (("height", space * patch[1]), ("width", space * patch[2])):
             if getattr(settings, name) % unit:
                 raise BridgeError(f"sampling.{name} must be a multiple of {unit}, not {getattr(settings, name)}.")

@@ -56,7 +56,7 @@ def _by_video(function: Callable[..., torch.Tensor], row: VideoRow, tokens: list
 
 
 def _modulate(hidden: torch.Tensor, row: VideoRow, shift: Any, scale: Any, eps: float) -> torch.Tensor:
-    return _by_video(lambda *video: _normalise(*video, eps), row, [hidden], 1 + scale, shift)
+    return _by_video(lambda run, weight, bias: _normalise(run, weight, bias, eps), row, [hidden], 1 + scale, shift)
 
 
 def _split_conditions(context: torch.Tensor, row: VideoRow) -> tuple[torch.Tensor, torch.Tensor]:
