@@ -15,6 +15,7 @@ class ModelConfig:
     tensor_model_parallel_size: int = 1
     sequence_parallel: bool | None = None  # by default, on under TP
     context_parallel_size: int = 1
+    cp_comm_type: str | None = None  # all_gather, p2p (a ring) or a2a; by default the first, and a2a for video
     hierarchical_context_parallel_sizes: list[int] | None = None  # one level, which means flat CP
     pipeline_model_parallel_size: int = 1
     virtual_pipeline_model_parallel_size: int | None = None

@@ -66,12 +66,18 @@ class Provider(ModelConfig):
     seed: int = 1234
     timeout_minutes: float = world.DEFAULT_TIMEOUT_MINUTES
     is_adapted: bool = False  # so that none of its own weights train
+    uses_fp8: bool = False  # in the products of the layers' linears
     decoding_workers: int | None = None
     pre_wrap_hooks: list[Callable[[list[Any]], object]] = field(default_factory=list)
     balance: Balance | None = field(default=None, repr=False)  # of the model that it built last
 
     layer_type: ClassVar[type] = TransformerLayer
     weighs_expert_inputs: ClassVar[bool] = False
+
+    @property
+    def row_multiple(self) -> int:
+        """Of each rank's tokens in a row."""
+        return 16 if self.uses_fp8 else 1
 
     def register_pre_wrap_hook(self, hook: Callable[[list[Any]], object]) -> None:
         """It gets the chunks once they have their weights, and before DDP wraps them."""
@@ -113,19 +119,23 @@ class Provider(ModelConfig):
         """This rank's pipeline chunks, with their weights."""
         self.initialize_model_parallel()
         weights = weights or world.first_rank_first(self.starting_weights)
-        with cpu.constructing(), warnings.catch_warnings(action="ignore"):
-            config, self.balance = self.transformer_config(), self._balance()
-            stages = range(self.chunks_per_rank) if self.chunks_per_rank > 1 else [None]
-            chunks = [self.provide(config, stage) for stage in stages]
-        for chunk in chunks:
-            chunk.pretrained, chunk.carried = self.source, []
-        Built(chunks).load(weights)
+        Built(chunks := self.empty_chunks()).load(weights)
         for hook in self.pre_wrap_hooks:
             hook(chunks)
         if not wrap_with_ddp:
             return chunks
         ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-        return [DistributedDataParallel(config, ddp_config, chunk, index > 0) for index, chunk in enumerate(chunks)]
+        return [DistributedDataParallel(chunk.config, ddp_config, chunk, i > 0) for i, chunk in enumerate(chunks)]
+
+    def empty_chunks(self) -> list[Any]:
+        with cpu.constructing(), warnings.catch_warnings(action="ignore"):
+            config, self.balance = self.transformer_config(), self._balance()
+            config.has_fp8_products, config.cp_variant = self.uses_fp8, self.cp_comm_type  # for Bridge's own layers
+            stages = range(self.chunks_per_rank) if self.chunks_per_rank > 1 else [None]
+            chunks = [self.provide(config, stage) for stage in stages]
+        for chunk in chunks:
+            chunk.pretrained, chunk.carried = self.source, []
+        return chunks
 
     def starting_weights(self) -> Store:
         return self.fitted(self.source.weights() if self.load_weights else self.random_weights())

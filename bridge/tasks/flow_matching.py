@@ -58,7 +58,7 @@ class FlowMatching:
         self._is_first, self._is_last = stage == 0, stage == provider.pipeline_model_parallel_size - 1
         self._weights = {"token": 0, "text": 0}  # that one of each meets
         for key, shape in self.pipeline.table.megatron_shapes.items():
-            if key.endswith("weight") and "norm" not in key and "time" not in key:
+            if key.endswith("weight") and not any(part in key for part in ("norm", "time", "modulation")):
                 self._weights["text" if "text" in key or "linear_kv" in key else "token"] += math.prod(shape)
 
     def grid(self, clip: Clip) -> Grid:

@@ -42,7 +42,9 @@ class NextToken:
         self._cp = parallel_state.get_context_parallel_rank(), provider.context_parallel_size
         self._document_unit = 2 * provider.context_parallel_size if provider.context_parallel_size > 1 else 1
         sequence_ranks = provider.tensor_model_parallel_size if provider.uses_sequence_parallel else 1
-        self._row_unit = math.lcm(self._document_unit, sequence_ranks * provider.context_parallel_size)
+        self._row_unit = math.lcm(
+            self._document_unit, sequence_ranks * provider.context_parallel_size * provider.row_multiple
+        )
         self._router = None
         if self._vision and parallel_state.get_pipeline_model_parallel_rank() == 0:
             group = parallel_state.get_tensor_and_context_parallel_group()

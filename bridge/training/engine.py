@@ -20,7 +20,7 @@ from bridge.runtime.device import current_device, has_fast_bf16
 from bridge.tasks.flow_matching import FlowMatching
 from bridge.tasks.next_token import NextToken
 from bridge.tasks.task import Task, TokenLosses, Work
-from bridge.training.config import Config
+from bridge.training.config import FP8, Config
 from bridge.training.inputs import seq_length
 from bridge.training.optimizer import Optimizer
 from bridge.training.passes import MicroBatch, Passes, Step
@@ -55,6 +55,7 @@ def provider_for(config: Config, model: Pretrained) -> Provider:
             load_weights=config.model.load_weights or bool(config.checkpoint.pretrained_checkpoint),
         ),
         params_dtype=torch.bfloat16 if is_bf16 else torch.float32,
+        uses_fp8=config.mixed_precision == FP8,
         seed=config.rng.seed,
         is_adapted=config.peft is not None,
         decoding_workers=config.dataset.num_workers,

@@ -44,7 +44,7 @@ def wan_table(wan: Decoder, has_gates: bool = False) -> Table:
     conditions.linear("text_out", {"text_embedder.linear_2": width}, width, bias=True)
     for number in range(wan.layers):
         layer = root.inside("decoder.layers.", f"blocks.{number}.", (number, wan.layers))
-        layer.tensor("modulation", "scale_shift_table", (1, 6, width), dtype=torch.float32)
+        layer.tensor("modulation.weight", "scale_shift_table", (1, 6, width), dtype=torch.float32)
         in_fp32(layer, "cross_norm", "norm2", (width,))
         if has_gates:
             layer.linear(GATE, {"to_gate_compress": width}, width, bias=True)
@@ -60,7 +60,7 @@ def wan_table(wan: Decoder, has_gates: bool = False) -> Table:
         mlp = layer.inside("mlp.", "ffn.net.", adaptable=True)
         mlp.linear("linear_fc1", {"0.proj": wan.mlp_size}, width, bias=True)
         mlp.linear("linear_fc2", {"2": width}, wan.mlp_size, bias=True)
-    root.tensor("head.modulation", "scale_shift_table", (1, 2, width), dtype=torch.float32)
+    root.tensor("head.modulation.weight", "scale_shift_table", (1, 2, width), dtype=torch.float32)
     root.linear("head.linear", {"proj_out": hf["in_channels"] * math.prod(hf["patch_size"])}, width, bias=True)
     return Table(root.rules, root.stateful, derived=r".*\.norm_added_q\.weight")
 

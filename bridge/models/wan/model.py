@@ -69,12 +69,25 @@ class _Norm(torch.nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.weight, self.bias = (replicated_parameter(config, config.hidden_size, dtype=torch.float32) for _ in "wb")
+        self.eps = config.layernorm_epsilon
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return _normalise(hidden, self.weight, self.bias, self.eps)
+
+
+class _Modulation(torch.nn.Module):
+    def __init__(self, config: Any, rows: int) -> None:
+        super().__init__()
+        self.weight = replicated_parameter(config, 1, rows, config.hidden_size, dtype=torch.float32)
+
+    def forward(self, times: torch.Tensor) -> torch.Tensor:
+        return self.weight + times
 
 
 class WanLayer(TransformerLayer):
     def __init__(self, config: Any, *, pg_collection: Any, rotary: Rotary, has_gate: bool, **place: Any) -> None:
         super().__init__(config, TransformerLayerSubmodules(), pg_collection=pg_collection, **place)
-        self.modulation = replicated_parameter(config, 1, 6, config.hidden_size, dtype=torch.float32)
+        self.modulation = _Modulation(config, 6)
         self.self_attention = SelfAttention(config, pg_collection, rotary, has_gate)
         self.cross_norm, self.cross_attention = _Norm(config), CrossAttention(config, pg_collection)
         parts = MLPSubmodules(with_bias(ColumnLinear, True), with_bias(RowLinear, True))
@@ -85,11 +98,10 @@ class WanLayer(TransformerLayer):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         (row, sparsity), hidden, eps = packed_seq_params, hidden_states, self.config.layernorm_epsilon
         text, times = _split_conditions(context, row)
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = (self.modulation + times[:, :6]).unbind(1)
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(times[:, :6]).unbind(1)
         update = self.self_attention(_modulate(hidden, row, shift, scale, eps), row, sparsity)
         hidden = _by_video(_add_gated, row, [hidden, update], gate)
-        normed = _normalise(hidden, self.cross_norm.weight, self.cross_norm.bias, eps)
-        hidden = hidden + self.cross_attention(normed, text, row)
+        hidden = hidden + self.cross_attention(self.cross_norm(hidden), text, row)
         update = self._feed_forward(_modulate(hidden, row, mlp_shift, mlp_scale, eps))
         return _by_video(_add_gated, row, [hidden, update], mlp_gate), context
 
@@ -120,11 +132,11 @@ class _Head(torch.nn.Module):
     def __init__(self, config: Any, hf: HfConfig) -> None:
         super().__init__()
         self.eps, self.channels, width = config.layernorm_epsilon, hf["in_channels"], config.hidden_size
-        self.modulation = replicated_parameter(config, 1, 2, width, dtype=torch.float32)
+        self.modulation = _Modulation(config, 2)
         self.linear = ReplicatedLinear(config, self.channels * math.prod(hf["patch_size"]), width, bias=True)
 
     def forward(self, hidden: torch.Tensor, context: torch.Tensor, row: VideoRow) -> torch.Tensor:
-        shift, scale = (self.modulation + _split_conditions(context, row)[1][:, 6:]).unbind(1)
+        shift, scale = self.modulation(_split_conditions(context, row)[1][:, 6:]).unbind(1)
         output = self.linear(_modulate(hidden, row, shift, scale, self.eps)[:, 0])
         return output.unflatten(1, (-1, self.channels)).mT.flatten(1)  # channels first, as in the input's patches
 
