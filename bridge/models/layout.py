@@ -1,6 +1,7 @@
 """Whether a model can be built on a layout, and which layers each pipeline stage gets. Needs only the config."""
 
 from bridge.errors import BridgeError, require_at_least, require_choice
+from bridge.models import transformer_engine_checks
 from bridge.models.config import ModelConfig
 from bridge.models.decoder import Decoder
 
@@ -43,7 +44,7 @@ def check_settings(config: ModelConfig) -> None:
     require_choice("model.recompute_granularity", config.recompute_granularity, (None, "full", "selective"))
     require_choice("model.recompute_method", config.recompute_method, (None, "uniform", "block"))
     require_choice("model.attention_backend", config.attention_backend, ("auto", "flash"))
-    require_choice("model.transformer_impl", config.transformer_impl, ("local",))
+    require_choice("model.transformer_impl", config.transformer_impl, ("local", transformer_engine_checks.NAME))
     if config.recompute_granularity != "full" and (config.recompute_method or config.recompute_num_layers):
         raise BridgeError("model.recompute_method and recompute_num_layers need model.recompute_granularity=full.")
     if config.hierarchical_context_parallel_sizes not in (None, [config.context_parallel_size]):
@@ -135,6 +136,7 @@ def check_model(config: ModelConfig, decoder: Decoder) -> None:
             f"{fault}. Choose from {', '.join(fitting)}."
         )
     _check_parts(config, decoder)
+    transformer_engine_checks.check_model(config, decoder)
     stage_sizes(config, decoder.layers)
 
 

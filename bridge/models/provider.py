@@ -36,7 +36,7 @@ from bridge.layers.linear import with_bias
 from bridge.layers.rotary import Rotary
 from bridge.layers.router import Balance, Routing
 from bridge.layers.vocabulary import match_transformers
-from bridge.models import layout
+from bridge.models import layout, transformer_engine, transformer_engine_checks
 from bridge.models.built import Built
 from bridge.models.config import ModelConfig
 from bridge.models.pretrained import Pretrained
@@ -90,10 +90,13 @@ class Provider(ModelConfig):
             self.source, self.hf_path = self.source.with_weights_of(self.hf_path), None
         layout.check_settings(self)
         layout.check_model(self, self.source.decoder)
+        transformer_engine_checks.check_settings(self, self.params_dtype == torch.float32, self.is_adapted)
+        transformer_engine_checks.check_fp8_sizes(self, self.source.decoder, self.uses_fp8)
 
     def initialize_model_parallel(self, seed: int | None = None) -> None:
         """Join the world and arrange it in this layout. What the caller has already set up is kept."""
         self.finalize()
+        transformer_engine_checks.check_machine(self, self.uses_fp8)
         self.seed = self.seed if seed is None else seed
         world.join(self.timeout_minutes)
         layout.check_world(self, dist.get_world_size())
@@ -230,6 +233,8 @@ class Provider(ModelConfig):
                 expert_model_parallel_size=self.expert_model_parallel_size,
                 expert_tensor_parallel_size=self.expert_tensor_size,
             )
+        if self.transformer_impl != "local":
+            settings.update(transformer_engine.settings(self, self.uses_fp8))
         return settings
 
     def rotary(self) -> Rotary:
@@ -265,7 +270,7 @@ class Provider(ModelConfig):
 
     def layer_spec(self, layer: int, rotary: Rotary) -> ModuleSpec:
         decoder, norm = self.source.decoder, _BACKEND.layer_norm(rms_norm=True)
-        attention, fused_norms = self.attention_spec(self.attention_kind(layer, rotary))
+        attention, fused_norms = self.attention_spec(kind := self.attention_kind(layer, rotary))
         dense = MLPSubmodules(
             linear_fc1=with_bias(_BACKEND.column_parallel_linear(), decoder.mlp_bias),
             linear_fc2=with_bias(_BACKEND.row_parallel_linear(), decoder.mlp_bias),
@@ -287,6 +292,8 @@ class Provider(ModelConfig):
             mlp_bda=get_bias_dropout_add,
             sharded_state_dict_keys_map=fused_norms,
         )
+        if self.transformer_impl != "local":
+            parts = transformer_engine.layer_parts(decoder, layer, kind, parts)
         return ModuleSpec(self.layer_type, submodules=parts)
 
     def provide(self, config: TransformerConfig, vp_stage: int | None) -> Any:

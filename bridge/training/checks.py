@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from bridge.errors import BridgeError, require_at_least, require_choice
-from bridge.models import layout
+from bridge.models import layout, transformer_engine_checks
 from bridge.models.pretrained import Pretrained
 from bridge.training.config import FP8, Config
 from bridge.training.overrides import leaves
@@ -28,6 +28,8 @@ def check_config(config: Config, ranks: int | None = None) -> None:
     profiling, model = config.profiling, config.model
     if config.peft:
         config.peft.check()
+    is_sharded = ddp.data_parallel_sharding_strategy == "optim_grads_params"
+    transformer_engine_checks.check_settings(model, config.mixed_precision == "fp32", bool(config.peft), is_sharded)
     config.diffusion.check()
     config.sampling.check()
     require_choice("mixed_precision", config.mixed_precision or "fp32", ("bf16_mixed", "fp32", FP8))
@@ -106,6 +108,7 @@ def refuse_keys(config: Config, is_idle: Callable[[str], bool], where: str) -> N
 
 
 def check_task(config: Config, model: Pretrained) -> None:
+    transformer_engine_checks.check_fp8_sizes(config.model, model.decoder, config.mixed_precision == FP8)
     if not model.decoder.makes_video:
         refuse_keys(config, lambda key: key.startswith(("diffusion.", "sampling.")), "on a language model")
     elif not config.logger.sample_prompts:
