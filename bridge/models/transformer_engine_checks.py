@@ -39,23 +39,15 @@ def check_settings(config: ModelConfig, in_fp32: bool, is_adapted: bool, is_shar
 
 
 def check_model(config: ModelConfig, decoder: Decoder) -> None:
+    context, kv_heads = config.context_parallel_size, max(1, decoder.kv_heads // config.tensor_model_parallel_size)
     _refuse(
         config,
         (decoder.makes_video, "does not support video diffusion."),
         (decoder.is_latent, "does not support this model's latent attention (MLA)."),
         (decoder.windows_are_blocks, "does not support this model's chunked attention."),
-    )
-    tensor, context = config.tensor_model_parallel_size, config.context_parallel_size
-    has_windows, kv_heads = any(decoder.windows), max(1, decoder.kv_heads // tensor)
-    _refuse(
-        config,
         (
-            context > 1 and has_windows and config.cp_comm_type == "p2p",
-            "has no sliding windows under model.cp_comm_type=p2p, and this model has them. Remove that key.",
-        ),
-        (
-            (has_windows or config.cp_comm_type == "a2a") and kv_heads % context,
-            f"splits heads over the CP ranks for sliding windows and for model.cp_comm_type=a2a, and "
+            (any(decoder.windows) or config.cp_comm_type == "a2a") and kv_heads % context,
+            "splits heads over the CP ranks for sliding windows and for model.cp_comm_type=a2a, and "
             f"model.context_parallel_size={context} does not divide the {kv_heads} KV heads of a TP rank. "
             "Choose a divisor.",
         ),
