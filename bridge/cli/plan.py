@@ -48,12 +48,17 @@ def _name(plan: "Plan") -> str:
     layout = plan.layout
     axes = {"TP": keys.TP, "PP": keys.PP, "VPP": keys.VPP, "CP": keys.CP, "EP": keys.EP}
     words = [f"{axis}={layout[key]}" for axis, key in axes.items() if (layout[key] or 1) > 1]
-    words += [layout[keys.CP_COMM]] if layout.get(keys.CP_COMM) in ("p2p", "a2a") else []
     words += [f"ETP={layout[keys.ETP]}"] * (layout[keys.ETP] not in (None, layout[keys.TP]))
     words += [f"DP={plan.data_parallel_size}", f"MBS={layout[keys.MICRO_BATCH]}"]
+    if layout[keys.CP_COMM]:
+        words.append(layout[keys.CP_COMM])
     if layout[keys.SHARDING] == keys.FULLY_SHARDED:
         words.append("hybrid" if layout[keys.INSTANCES] > 1 else "sharded")
-    return " ".join(words + [f"recompute={layout[keys.RECOMPUTE]}"] * bool(layout[keys.RECOMPUTE]))
+    if layout[keys.METHOD] == "block":
+        words.append(f"recompute={layout[keys.LAYERS] or 1}/chunk")
+    elif layout[keys.RECOMPUTE]:
+        words.append(f"recompute={layout[keys.RECOMPUTE]}")
+    return " ".join(words)
 
 
 def _print_table(planner: "Planner", plans: list["Plan"]) -> None:

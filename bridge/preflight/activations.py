@@ -31,7 +31,10 @@ class Job(Placement):
         self.own_tokens = self.tokens / self.tp if model.uses_sequence_parallel else self.tokens
         self.routed_tokens = self.own_tokens * decoder.hf["num_experts_per_tok"] * self.etp if decoder.experts else 0
         self.heads, self.kv_heads = decoder.heads // self.tp, max(1, decoder.kv_heads // self.tp)
-        self.cp_comm_type = "a2a" if decoder.makes_video else getattr(model, "cp_comm_type", None) or "all_gather"
+        usual = "a2a" if decoder.makes_video else "all_gather" if model.transformer_impl == "local" else "p2p"
+        self.cp_comm_type = model.cp_comm_type or usual
+        if self.cp_comm_type == "a2a":  # each rank gets at least one KV head of all tokens
+            self.kv_heads = max(self.kv_heads, self.cp)
         self.frames = 0  # that this rank encodes
         if vision := decoder.vision:
             frames = self.samples * self.seq_length * VISUAL_SHARE / vision.tokens(FRAME)
@@ -58,6 +61,8 @@ class Job(Placement):
         # Attention keeps its own output, which is the projection's input.
         is_kept = (weight.trains or weight.adapter_rank) and not weight.key.endswith("linear_proj.weight")
         low_rank = weight.adapter_pairs * weight.adapter_rank * (tokens + rows * (not weight.is_routed))
+        if self.config.peft and self.config.peft.dropout and weight.adapter_rank:  # a copy and a mask for each pair
+            is_kept, low_rank = False, low_rank + inputs * weight.adapter_pairs * (1 + 1 / self.width)
         return inputs * bool(is_kept) + tokens * rows * weight.key.endswith("linear_fc1.weight") + low_rank
 
     def _kept_by_attention(self) -> float:
@@ -78,9 +83,10 @@ class Job(Placement):
         projection = (
             (queries + 2 * keys) if decoder.kv_heads >= self.tp else self.tp * queries + 2 * decoder.kv_heads * keys
         )
-        if not gathers:
+        if self.cp == 1:
             return kept + projection - keys + queries * decoder.qk_norm
-        return kept + (projection + queries) * decoder.qk_norm
+        # CP copies the values, and an exchange of heads the output too.
+        return kept + (projection + queries) * decoder.qk_norm + queries * (self.cp_comm_type == "a2a")
 
     def _kept_by_layer(self, weights: Weights) -> tuple[float, float]:
         """In all, and of that by its MLP."""
@@ -112,13 +118,15 @@ class Job(Placement):
         """The bytes of its layers, and of the rest. A frozen part keeps nothing, unless one before it trains."""
         if not (vision := self.decoder.vision):
             return 0, 0
-        kept = {"tower": 0.0, "projection": 0.0, None: 0.0}
+        # Beside the linears': a layer's two norms' inputs, its queries and keys twice, its values and attention's
+        # output; and the input of each projection's norm.
+        stream = self.frames * vision.patches(FRAME) * vision.width
+        kept: dict[str | None, float] = {"tower": 8 * vision.layers * stream}
+        kept["projection"] = (1 + vision.extra_levels) * stream
         for weight in self.tower:
             kept[visual_part(weight.key)] += self._kept_by_linear(weight)
-        # Two norms' inputs, the projection, the rotated queries and keys, and attention's output.
-        layers = kept["tower"] + 8 * vision.layers * self.frames * vision.patches(FRAME) * vision.width
         trained = {visual_part(weight.key) for weight in self.tower if weight.trains}
-        return layers * self.width * ("tower" in trained), kept["projection"] * self.width * bool(trained)
+        return kept["tower"] * self.width * ("tower" in trained), kept["projection"] * self.width * bool(trained)
 
     @functools.cached_property
     def recomputed(self) -> np.ndarray:
@@ -171,5 +179,8 @@ class Job(Placement):
             def gathered(weights: Weights) -> float:
                 return sum(self.elements(weight) * (weight.width + 4 * weight.trains) for weight in weights)
 
-            stages += 2 * max(map(gathered, inventory.kinds)) + gathered(inventory.first + inventory.last)
+            ends = tuple(
+                weight for weight in inventory.first + inventory.last if weight.copies == 1
+            )  # not a tower's layers
+            stages += 2 * max(map(gathered, inventory.kinds)) + gathered(ends)
         return stages

@@ -1,7 +1,9 @@
 """Ranking the layouts of a job by their predicted step time, from the model's config alone."""
 
+import bisect
 import copy
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Mapping
@@ -18,29 +20,30 @@ from bridge.preflight.step_time import StepTime
 from bridge.training.checks import check_config, check_task
 from bridge.training.config import FP8, Config
 from bridge.training.inputs import describe_model, seq_length
-from bridge.training.memory import FULLY_SHARDED, GIB, Inventory
-from bridge.training.overrides import KEYS
+from bridge.training.memory import GIB, Inventory
 
 TP, CP, PP = "model.tensor_model_parallel_size", "model.context_parallel_size", "model.pipeline_model_parallel_size"
 VPP, EP = "model.virtual_pipeline_model_parallel_size", "model.expert_model_parallel_size"
 ETP, MICRO_BATCH = "model.expert_tensor_parallel_size", "train.micro_batch_size"
 RECOMPUTE, SHARDING = "model.recompute_granularity", "ddp.data_parallel_sharding_strategy"
 INSTANCES, CP_COMM = "ddp.num_distributed_optimizer_instances", "model.cp_comm_type"
+METHOD, LAYERS = "model.recompute_method", "model.recompute_num_layers"
 DISTRIBUTED = "ddp.use_distributed_optimizer"
 # A plan sets all of these. Those that it does not search go back to their defaults.
-LAYOUT_KEYS: tuple[str, ...] = (
-    *(TP, PP, VPP, CP, CP_COMM, EP, ETP, SHARDING, INSTANCES, DISTRIBUTED, MICRO_BATCH, RECOMPUTE),
-    *("model.recompute_method", "model.recompute_num_layers", "model.sequence_parallel"),
+LAYOUT_KEYS = (
+    *(TP, PP, VPP, CP, CP_COMM, EP, ETP, SHARDING, INSTANCES, DISTRIBUTED, MICRO_BATCH, RECOMPUTE, METHOD, LAYERS),
     *("model.num_layers_in_first_pipeline_stage", "model.num_layers_in_last_pipeline_stage"),
-    "model.hierarchical_context_parallel_sizes",
+    *("model.sequence_parallel", "model.hierarchical_context_parallel_sizes"),
 )
-LAYOUT_KEYS = tuple(key for key in LAYOUT_KEYS if key in KEYS)
+FULLY_SHARDED = "optim_grads_params"
 PARTS = ("weights", "gradients", "optimizer", "activations", "workspace")
 _VIDEO_TOKENS = 32760  # 81 frames of 480 x 832
+_SHORT_SAMPLE = 8192  # up to which gathering all keys costs little
 _MOST_CHUNKS = 8
 _FEWEST_CP_TOKENS = 1024
 _WORTH_MEMORY = 0.99  # a larger micro-batch must take at most this share of the time
 _UNSET = object()
+_seconds = operator.attrgetter("step_seconds")
 
 Layout = dict[str, Any]
 
@@ -87,7 +90,14 @@ class Planner:
         self.config, self.gpus, self.gpu, self._defaults = config, gpus, gpu, layout_of(Config())
         check_config(plain := _with_layout(config, self._defaults))
         model = describe_model(config)
-        check_task(config, model)
+        check_task(plain, model)
+
+        @functools.cache
+        def check_task_once(tp: int, sharding: str | None) -> None:
+            """It is slow, and reads only these two of the layout's keys."""
+            check_task(_with_layout(plain, {TP: tp, SHARDING: sharding}), model)
+
+        self._check_task = check_task_once
         check_model(plain.model, model.decoder)
         adapter = config.peft.plan(model.table)[0] if config.peft else None
         self.inventory = Inventory(config, model, 4 if config.mixed_precision == "fp32" else 2, adapter)
@@ -99,6 +109,7 @@ class Planner:
         config = _with_layout(self.config, layout)
         check_config(config, self.gpus)
         check_model(config.model, self.inventory.decoder)
+        self._check_task(config.model.tensor_model_parallel_size, config.ddp.data_parallel_sharding_strategy)
         return Job(config, self.inventory, self.gpus, self.seq_length)
 
     def predict(self, job: Job) -> Plan:
@@ -121,14 +132,17 @@ class Planner:
         plans, refusals, smallest = [], [], np.inf
         for layout in self._divisions(fixed):
             try:
-                plan, needed = self._tuned(layout, fixed)
+                leanest = self.job(layout | {RECOMPUTE: fixed.get(RECOMPUTE, "full")})
             except BridgeError as refusal:
                 refusals.append(refusal)
                 continue
-            plans += [plan] if plan else []
-            smallest = min(smallest, needed)
+            smallest = min(smallest, needed := _memory_gb(leanest).sum())
+            if needed <= self.gpu.usable_gb:
+                plans.append(
+                    min((self._grown(job, fixed) for job in self._recomputations(leanest, fixed)), key=_seconds)
+                )
         if plans:
-            return sorted(plans, key=lambda plan: plan.step_seconds)
+            return sorted(plans, key=_seconds)
         if smallest == np.inf:
             raise BridgeError(f"No layout of {self.gpus} GPU(s) is valid with these settings. {refusals[0]}")
         remedies = ["use more GPUs", "lower model.seq_length", *["use the `lora` recipe"] * (not self.config.peft)]
@@ -142,7 +156,7 @@ class Planner:
         """The candidates, of which `job` refuses some."""
         layouts = [self._defaults | {DISTRIBUTED: fixed.get(SHARDING) != "no_shard"} | dict(fixed)]
         for key in (TP, PP, VPP, CP, CP_COMM, EP, ETP, SHARDING, INSTANCES):
-            if key in LAYOUT_KEYS and key not in fixed:
+            if key not in fixed:
                 layouts += [layout | {key: value} for layout in layouts for value in self._alternatives(key, layout)]
         return layouts
 
@@ -154,42 +168,48 @@ class Planner:
         if key == PP:
             return _divisors(self.gpus // tp, decoder.layers)
         if key == VPP:  # chunks of like size, as the largest sets the pace
-            return _divisors(math.ceil(decoder.layers / pp), _MOST_CHUNKS * (pp > 1))
+            return (_divisors(math.ceil(decoder.layers / pp), _MOST_CHUNKS) or [2]) * (pp > 1)
         if key == CP:
             return _divisors(self.gpus // (tp * pp), self.seq_length // _FEWEST_CP_TOKENS)
         if key == CP_COMM:
-            return ["p2p", "a2a"] * (cp > 1 and not decoder.makes_video)
+            return ["p2p", "a2a"] * (cp > 1 and self.seq_length > _SHORT_SAMPLE and not decoder.makes_video)
         if key == EP:
             return _divisors(math.gcd(self.gpus // pp, decoder.experts.count), self.gpus) if decoder.experts else []
         if key == ETP:
             return [1] * bool(decoder.experts and tp > 1)
         if key == SHARDING:
-            return [FULLY_SHARDED] * (self.gpus > tp * pp)
+            return [FULLY_SHARDED] * (self.gpus > tp and pp == 1 and not decoder.experts)
         # Hybrid sharding keeps each copy of the weights within a node.
         return [self.gpus // NODE] * (layout[SHARDING] == FULLY_SHARDED and tp < NODE and self.gpus >= 2 * NODE)
 
-    def _tuned(self, layout: Layout, fixed: Mapping[str, Any]) -> tuple[Plan | None, float]:
-        """With the least recomputation that fits, and a micro-batch that grows while that pays; and the GiB needed."""
-        recomputations = [None, "selective", "full"]
-        if RECOMPUTE in fixed or layout["model.recompute_method"] or layout["model.recompute_num_layers"]:
-            recomputations = [fixed.get(RECOMPUTE, "full")]
-        for recomputation in recomputations:
-            job = self.job(layout := layout | {RECOMPUTE: recomputation})
-            if (needed := job.state.sum(1).max() / GIB) > self.gpu.usable_gb:
-                return None, needed
-            if (needed := _memory_gb(job).sum()) <= self.gpu.usable_gb:
-                break
-        else:
-            return None, needed
+    def _fits(self, job: Job) -> bool:
+        return _memory_gb(job).sum() <= self.gpu.usable_gb
+
+    def _recomputations(self, leanest: Job, fixed: Mapping[str, Any]) -> list[Job]:
+        """Those that fit and are worth timing, given that `leanest` fits."""
+        layout = layout_of(leanest.config)
+        if fixed.keys() & {RECOMPUTE, METHOD, LAYERS}:
+            return [leanest]
+        if self._fits(plain := self.job(layout | {RECOMPUTE: None})):
+            return [plain]
+
+        def in_part(layers: int) -> Job:
+            return self.job(layout | {METHOD: "block", LAYERS: layers})
+
+        counts = range(1, leanest.chunk_sizes.max())
+        fewest = bisect.bisect_left(counts, True, key=lambda layers: self._fits(in_part(layers)))
+        selective = filter(self._fits, [self.job(layout | {RECOMPUTE: "selective"})])
+        return [*selective, in_part(counts[fewest]) if fewest < len(counts) else leanest]
+
+    def _grown(self, job: Job, fixed: Mapping[str, Any]) -> Plan:
+        """With a micro-batch that doubles while that pays."""
         best = self.predict(job)
-        while MICRO_BATCH not in fixed and job.micro_batches > 1:
-            job = self.job(layout := layout | {MICRO_BATCH: 2 * layout[MICRO_BATCH]})
-            if _memory_gb(job).sum() > self.gpu.usable_gb:
-                break
-            if (larger := self.predict(job)).step_seconds > _WORTH_MEMORY * best.step_seconds:
+        while MICRO_BATCH not in fixed:
+            job = self.job(best.layout | {MICRO_BATCH: 2 * best.layout[MICRO_BATCH]})
+            if not self._fits(job) or (larger := self.predict(job)).step_seconds > _WORTH_MEMORY * best.step_seconds:
                 break
             best = larger
-        return best, needed
+        return best
 
 
 def _divisors(total: int, most: int) -> list[int]:

@@ -13,7 +13,7 @@ from bridge.training.config import FP8
 from bridge.training.memory import Weight, Weights
 
 # Calibrated together on the four published H100 runs in docs/planning.md, and used for every GPU.
-PRODUCT_EFFICIENCY = 0.7
+PRODUCT_EFFICIENCY = 0.73
 ATTENTION_EFFICIENCY = 0.55
 BANDWIDTH_EFFICIENCY = 0.8  # of memory and of links
 MEMORY_PASSES = 3  # element-wise reads and writes of each byte that a layer keeps, in one of its three passes
@@ -55,10 +55,12 @@ class StepTime:
         job, rate = self.job, self.flops * PRODUCT_EFFICIENCY * (1 + is_fp8)
         shape, tokens = job.local_shape(weight), job.tokens_through(weight)
         product = 2 * math.prod(shape) * tokens / rate + job.elements(weight) * weight.width / self.memory_rate
-        # LoRA's thin products, and FP8's scaling, take the time of reading both sides again.
-        extra = (bool(weight.adapter_rank) + is_fp8) * tokens * sum(shape) * job.width / self.memory_rate
+        outputs, inputs = (tokens * size * job.width / self.memory_rate for size in (shape[0], math.prod(shape[1:])))
+        low_rank = bool(weight.adapter_rank) * (inputs + outputs)  # its thin products only read both sides again
         accumulation = 8 * job.elements(weight) / self.memory_rate  # into the fp32 gradient
-        return product + extra, product + 2 * extra + weight.trains * (product + accumulation)
+        # FP8 reads a tensor once for its scale, and once to convert it.
+        forward = product + low_rank + 2 * inputs * is_fp8
+        return forward, product + 2 * low_rank + 2 * outputs * is_fp8 + weight.trains * (product + accumulation)
 
     def _blocks(self, weights: Weights) -> np.ndarray:
         """A layer's linears and their transfers, as [attention or MLP, forward or backward]."""

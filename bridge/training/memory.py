@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from bridge.errors import BridgeError
+from bridge.models.decoder import Decoder
 from bridge.models.layout import stage_sizes
 from bridge.models.pretrained import Pretrained
 from bridge.runtime.device import current_device, memory_bytes
@@ -23,7 +24,6 @@ from bridge.weights.lazy import Shape
 from bridge.weights.table import CARRIED_PREFIX, Rule
 
 GIB = 2**30
-FULLY_SHARDED = "optim_grads_params"
 _LAYER = re.compile(r"decoder\.layers\.(?:(\d+)\.)?")
 
 
@@ -40,7 +40,8 @@ class Weight(NamedTuple):
 
     @property
     def is_linear(self) -> bool:
-        return len(self.shape) > 1 and self.key.endswith("weight") and "pos_embed" not in self.key
+        is_added = "pos_embed" in self.key or "modulation" in self.key
+        return len(self.shape) > 1 and self.key.endswith("weight") and not is_added
 
     def with_factors(self) -> list["Weight"]:
         """LoRA's A follows its base's columns, and B its rows."""
@@ -117,7 +118,7 @@ class Placement:
         self.pp, self.vpp = model.pipeline_model_parallel_size, model.chunks_per_rank
         self.ep, self.etp = model.expert_model_parallel_size, model.expert_tensor_size
         self.dp = self.ranks // model.ranks_per_replica
-        self.is_fully_sharded = ddp.data_parallel_sharding_strategy == FULLY_SHARDED
+        self.is_fully_sharded = ddp.shards_parameters and self.dp * self.cp > 1
 
     @functools.cached_property
     def chunk_sizes(self) -> np.ndarray:
@@ -156,9 +157,9 @@ class Placement:
     def shards(self, is_routed: bool) -> int:
         """The number of ranks that share one copy of the optimizer's state."""
         ddp = self.config.ddp
-        if not ddp.use_distributed_optimizer:
-            return 1
-        return max(1, self.replicas(is_routed) // getattr(ddp, "num_distributed_optimizer_instances", 1))
+        if self.is_fully_sharded:
+            return self.replicas(is_routed) // ddp.num_distributed_optimizer_instances
+        return self.replicas(is_routed) if ddp.use_distributed_optimizer else 1
 
     @functools.cached_property
     def state(self) -> np.ndarray:
@@ -201,10 +202,11 @@ def refuse_oversized(config: Config, model: Pretrained, dtype: torch.dtype, rank
         )
 
 
-def _remedies(config: Config, ranks: int) -> list[str]:
+def _remedies(config: Config, decoder: Decoder, ranks: int) -> list[str]:
     """The cheapest first."""
     model, ddp, size = config.model, config.ddp, config.train.micro_batch_size
     has_replicas = ranks > model.tensor_model_parallel_size * model.pipeline_model_parallel_size
+    can_shard = has_replicas and model.pipeline_model_parallel_size == 1 and not decoder.experts
     recomputes_all = model.recompute_granularity == "full" and model.recompute_method != "block"
     remedies = {
         f"set train.micro_batch_size={size // 2}": size > 1,
@@ -214,6 +216,8 @@ def _remedies(config: Config, ranks: int) -> list[str]:
         "set model.recompute_granularity=full": model.recompute_granularity == "selective",
         "set model.recompute_method=uniform": model.recompute_method == "block",
         "set model.recompute_num_layers=1": recomputes_all and (model.recompute_num_layers or 1) > 1,
+        "set ddp.data_parallel_sharding_strategy=optim_grads_params": can_shard and not ddp.shards_parameters,
+        "set ddp.num_distributed_optimizer_instances=1": ddp.num_distributed_optimizer_instances > 1,
         "raise model.context_parallel_size, which divides the activations": ranks > model.ranks_per_replica,
         "raise model.tensor_model_parallel_size": ranks > model.ranks_per_replica,
         "use more GPUs": ranks == model.ranks_per_replica,
@@ -223,7 +227,7 @@ def _remedies(config: Config, ranks: int) -> list[str]:
 
 
 @contextlib.contextmanager
-def explaining_exhaustion(config: Config, ranks: int) -> Iterator[None]:
+def explaining_exhaustion(config: Config, decoder: Decoder, ranks: int) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -233,6 +237,6 @@ def explaining_exhaustion(config: Config, ranks: int) -> Iterator[None]:
         ):
             raise
         raise BridgeError(
-            f"Memory ran out. In this order, try to: {'; '.join(_remedies(config, ranks))}. "
+            f"Memory ran out. In this order, try to: {'; '.join(_remedies(config, decoder, ranks))}. "
             f"{_plan_command(ranks)} lists the layouts that fit.\n{error}".rstrip()
         ) from None

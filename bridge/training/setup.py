@@ -38,8 +38,8 @@ from bridge.weights.peft_files import CONFIG
 from bridge.weights.table import Table
 
 
-def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
-    """Runs on every rank. `started` is when the job began, by the wall clock."""
+def train(config: Config, make_task: MakeTask | None, started: float, given: Corpus | None = None) -> Path:
+    """Runs on every rank. `started` is when the job began, by the wall clock. `given` replaces the config's data."""
     with contextlib.ExitStack() as stack:
         log_to_console(config.logger.logging_level)
         if config.logger.filter_warnings:
@@ -49,8 +49,8 @@ def train(config: Config, make_task: MakeTask | None, started: float) -> Path:
         provider = provider_for(config, model)
         provider.initialize_model_parallel()
         world.together(lambda: refuse_oversized(config, model, provider.params_dtype, dist.get_world_size()))
-        stack.enter_context(explaining_exhaustion(config, dist.get_world_size()))
-        corpus = world.first_rank_first(lambda: open_data(config, model))
+        stack.enter_context(explaining_exhaustion(config, model.decoder, dist.get_world_size()))
+        corpus = given or world.first_rank_first(lambda: open_data(config, model))
         folder = stack.enter_context(run_folder.claim(config.checkpoint.save))
         start = world.from_first_rank(lambda: find_start(config, provider, corpus, folder))
         first, last, export = start.progress.iteration, start.last_iteration, folder / run_folder.EXPORT
