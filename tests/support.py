@@ -31,6 +31,9 @@ _AXES = {
     "etp": "model.expert_tensor_parallel_size",
     "mbs": "train.micro_batch_size",
     "pack": "dataset.enable_in_batch_packing",
+    "comm": "model.cp_comm_type",
+    "shard": "ddp.data_parallel_sharding_strategy",
+    "replicas": "ddp.num_distributed_optimizer_instances",
     "recompute": "model.recompute_granularity",
 }
 

@@ -1,10 +1,12 @@
-"""`bridge train`, `bridge verify` and `bridge recipes`."""
+"""`bridge train`, `bridge verify`, `bridge rehearse` and `bridge recipes`."""
 
 import argparse
+import os
 import sys
 from typing import Any
 
 from bridge.cli.options import add_config_options, add_nproc_option, config_from
+from bridge.errors import require_at_least
 
 
 def add_commands(commands: Any) -> None:
@@ -20,6 +22,12 @@ def add_commands(commands: Any) -> None:
     add_config_options(parser, ["--pretrained-checkpoint"])
     add_nproc_option(parser)
     parser.set_defaults(run=_verify)
+
+    parser = commands.add_parser("rehearse", help="run a job's layout on CPU with a shrunken model, beside one rank")
+    parser.add_argument("recipe", help="as for train")
+    parser.add_argument("--gpus", type=int, required=True, metavar="N", help="how many the job will have")
+    add_config_options(parser)
+    parser.set_defaults(run=_rehearse)
 
     commands.add_parser("recipes", help="list the recipes").set_defaults(run=_list_recipes)
 
@@ -46,6 +54,17 @@ def _verify(args: argparse.Namespace) -> None:
     if report := verify(config, args.nproc):  # only rank 0 has one
         print(report)
         sys.exit(0 if report.matches else 1)
+
+
+def _rehearse(args: argparse.Namespace) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    require_at_least(1, {"--gpus": args.gpus})
+    config = config_from(args, args.recipe)
+    from bridge.preflight.rehearse import rehearse
+
+    print("Rehearsing on CPU, which can take a few minutes.", flush=True)
+    print(verdict := rehearse(config, args.gpus))
+    sys.exit(0 if verdict.passes else 1)
 
 
 def _list_recipes(args: argparse.Namespace) -> None:

@@ -51,27 +51,32 @@ def attend(
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
 ) -> torch.Tensor:
-    # Every kernel wants one size for all three, and those of a GPU a multiple of 8.
-    kept, channels = value.shape[-1], max(query.shape[-1], value.shape[-1])
-    channels += -channels % 8 if query.is_cuda else 0
-    query, key, value = (
-        x if x.shape[-1] == channels else pad(x, (0, channels - x.shape[-1])) for x in (query, key, value)
-    )
-    is_half_on_gpu = query.is_cuda and query.dtype != torch.float32
-    if is_half_on_gpu and segments.is_regular and window is None:
+    kept, (query, key, value) = value.shape[-1], fitted(query, key, value)
+    if _is_half_on_gpu(query) and segments.is_regular and window is None:
         q, k, v = (x.unflatten(0, (len(segments.key_lengths), -1)).transpose(1, 2) for x in (query, key, value))
         output = scaled_dot_product_attention(q, k, v, is_causal=segments.causal, scale=scale, enable_gqa=True)
         output = output.transpose(1, 2).flatten(0, 1)
-    elif is_half_on_gpu:
+    elif _is_half_on_gpu(query):
         limits = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         output = aten._flash_attention_forward(
             query, key, value, *segments.varlen_arguments, 0.0, segments.causal, False, scale=scale, **limits
         )[0]
     else:
-        if query.is_cuda:  # its fp32 kernel knows no grouped heads
-            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        output = _BlockAttention.apply(query, key, value, list(_blocks(segments, window)), scale)
-    return output if kept == channels else output[..., :kept]
+        output = _BlockAttention.apply(query, key, value, segments, scale, window)
+    return output if kept == output.shape[-1] else output[..., :kept]
+
+
+def _is_half_on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype != torch.float32
+
+
+def fitted(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
+    """Every kernel wants one size for all three, and those of a GPU a multiple of 8."""
+    channels = max(query.shape[-1], value.shape[-1])
+    channels += -channels % 8 if query.is_cuda else 0
+    if query.is_cuda and query.dtype == torch.float32:  # that kernel knows no grouped heads
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    return [x if x.shape[-1] == channels else pad(x, (0, channels - x.shape[-1])) for x in (query, key, value)]
 
 
 @functools.cache
@@ -137,33 +142,73 @@ def _block_backward(tensors: Sequence[torch.Tensor], causal: bool, scale: float)
     )[:3]
 
 
-class _BlockAttention(torch.autograd.Function):
-    """Merges blocks by their log-sum-exp. Given the merged result, each block's own backward is exact."""
+def merge(
+    output: torch.Tensor, lse: torch.Tensor, part: torch.Tensor, part_lse: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attention over two sets of keys, from that over each."""
+    return output.float().lerp(part.float(), (part_lse - lse).sigmoid()[..., None]), part_lse.logaddexp(lse)
 
+
+def forward_with_lse(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: Any = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of `fitted` tensors: the output, and the log-sum-exp of the scores as [tokens, heads]."""
+    if _is_half_on_gpu(query):
+        arguments = (*segments.varlen_arguments, 0.0, segments.causal, False)
+        output, lse, *_ = aten._flash_attention_forward(query, key, value, *arguments, scale=scale)
+        return output, lse.T
+    output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+    for block in _blocks(segments, window):
+        rows = block.queries
+        inputs = block.enter(query, rows), block.enter(key, block.keys), block.enter(value, block.keys)
+        part, part_lse = map(block.leave, _block_forward(inputs, block.causal, scale))
+        output[rows], lse[rows] = merge(output[rows], lse[rows], part, part_lse) if block.merges else (part, part_lse)
+    return output, lse
+
+
+def backward_with_lse(
+    tensors: Sequence[torch.Tensor], segments: Segments, scale: float, window: int | None = None
+) -> list[torch.Tensor]:
+    """`tensors` are the gradient, the query, key and value, the output and its log-sum-exp.
+
+    Given the result over all keys, the backward pass over any of them is exact.
+    """
+    if _is_half_on_gpu(tensors[0]):
+        unused = tensors[0].new_zeros(2, dtype=torch.uint64)  # the state of dropout
+        arguments = (tensors[5].T.contiguous(), *segments.varlen_arguments, 0.0, segments.causal, unused, unused)
+        return list(aten._flash_attention_backward(*tensors[:5], *arguments, scale=scale))
+    totals = [tensor.new_zeros(tensor.shape) for tensor in tensors[1:4]]
+    for block in _blocks(segments, window):
+        rows = (block.queries, block.queries, block.keys, block.keys, block.queries, block.queries)
+        parts = _block_backward(list(map(block.enter, tensors, rows)), block.causal, scale)
+        for total, place, part in zip(totals, rows[1:4], parts, strict=True):
+            total[place].add_(block.leave(part))
+    return totals
+
+
+class _BlockAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: list[_Block], scale: float
-    ) -> torch.Tensor:
-        output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
-        for block in blocks:
-            rows = block.queries
-            inputs = block.enter(query, rows), block.enter(key, block.keys), block.enter(value, block.keys)
-            part, part_lse = map(block.leave, _block_forward(inputs, block.causal, scale))
-            if block.merges:
-                part = output[rows].float().lerp_(part.float(), (part_lse - lse[rows]).sigmoid()[..., None])
-                part_lse = part_lse.logaddexp(lse[rows])
-            output[rows], lse[rows] = part, part_lse
+    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *settings: Any) -> torch.Tensor:
+        output, lse = forward_with_lse(query, key, value, *settings)
         ctx.save_for_backward(query, key, value, output, lse)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.settings = settings
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tensors = (gradient.contiguous(), *ctx.saved_tensors)
-        totals = [tensor.new_zeros(tensor.shape) for tensor in tensors[1:4]]
-        for block in ctx.blocks:
-            rows = (block.queries, block.queries, block.keys, block.keys, block.queries, block.queries)
-            parts = _block_backward(list(map(block.enter, tensors, rows)), block.causal, ctx.scale)
-            for total, place, part in zip(totals, rows[1:4], parts, strict=True):
-                total[place].add_(block.leave(part))
-        return *totals, None, None
+        return *backward_with_lse((gradient.contiguous(), *ctx.saved_tensors), *ctx.settings), None, None, None
+
+
+def check_lse_kernels(query: torch.Tensor) -> None:
+    if query.is_cuda:
+        _check_lse_kernels(query.dtype, query.shape[-1])
+
+
+@functools.cache
+def _check_lse_kernels(dtype: torch.dtype, channels: int) -> None:
+    for segments in (Segments([150, 2], [150, 2]), Segments([150, 2], [75, 1], causal=False)):
+
+        def kernel(*inputs: torch.Tensor, segments: Segments = segments) -> torch.Tensor:
+            return _BlockAttention.apply(*fitted(*inputs), segments, channels**-0.5, None)[..., :channels]
+
+        check_on_gpu("ring", kernel, [(152, 4, channels), *[(sum(segments.key_lengths), 2, channels)] * 2], dtype)

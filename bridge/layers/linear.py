@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
 
+from bridge.layers import fp8
 from bridge.runtime.device import current_device
 
 
@@ -51,15 +52,20 @@ class _Linear(torch.autograd.Function):
         bias: torch.Tensor | None,
         group: Any = None,
         gathers: bool = False,
+        in_fp8: bool = False,
         reduced: torch.Tensor | None = None,
         expansion: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        ctx.weight, ctx.group, ctx.gathers, ctx.in_fp8, ctx.shape = weight, group, gathers, in_fp8, inputs.shape
         ctx.save_for_backward(inputs if weight.requires_grad else None, reduced, expansion)
-        ctx.weight, ctx.group, ctx.gathers, ctx.shape = weight, group, gathers, inputs.shape
         if gathers:
             inputs, transfer = _gather_rows(inputs, group)
             transfer.wait()
-        output = torch.nn.functional.linear(inputs, weight.flatten(1), bias)
+        if in_fp8:
+            output = fp8.product(fp8.quantise(inputs.flatten(0, -2)), fp8.quantise(weight), inputs.dtype)
+            output = (output if bias is None else output.add_(bias)).unflatten(0, inputs.shape[:-1])
+        else:
+            output = torch.nn.functional.linear(inputs, weight.flatten(1), bias)
         if reduced is not None and expansion is not None:
             output.flatten(0, -2).addmm_(reduced.flatten(0, -2), expansion.T)
         return output
@@ -68,12 +74,18 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (inputs, reduced, expansion), weight, group = ctx.saved_tensors, ctx.weight, ctx.group
         wants_input, trains_weight, trains_bias, *_ = ctx.needs_input_grad
-        results: list[Any] = [None] * 7
+        results: list[Any] = [None] * 8
         transfer, rows = None, gradient.flatten(0, -2)
         if ctx.gathers and trains_weight:
             inputs, transfer = _gather_rows(inputs, group)
+        narrow = fp8.quantise(rows, fp8.GRADIENTS) if ctx.in_fp8 else None
         if wants_input:
-            results[0] = (rows @ weight.flatten(1)).unflatten(0, gradient.shape[:-1])
+            product = (
+                fp8.product(narrow, fp8.quantise(weight).transposed(), rows.dtype)
+                if narrow
+                else rows @ weight.flatten(1)
+            )
+            results[0] = product.unflatten(0, gradient.shape[:-1])
         if transfer:
             transfer.wait()
         if wants_input and ctx.gathers:
@@ -82,12 +94,16 @@ class _Linear(torch.autograd.Function):
         elif wants_input and group is not None:
             transfer = dist.all_reduce(results[0], group=group, async_op=True)
         if trains_weight:
-            add_weight_gradient((total := gradient_total(weight)).flatten(1), rows, inputs.flatten(0, -2))
+            total, seen = gradient_total(weight), inputs.flatten(0, -2)
+            if narrow:
+                total.add_(fp8.product(narrow.transposed(), fp8.quantise(seen).transposed(), rows.dtype))
+            else:
+                add_weight_gradient(total.flatten(1), rows, seen)
             results[1] = reported(weight, total)
         if trains_bias:
             results[2] = rows.sum(0)
         if reduced is not None:
-            results[5:] = (rows @ expansion).view_as(reduced), rows.T @ reduced.flatten(0, -2)
+            results[6:] = (rows @ expansion).view_as(reduced), rows.T @ reduced.flatten(0, -2)
         if transfer:
             transfer.wait()
         return tuple(results[: len(ctx.needs_input_grad)])
@@ -98,11 +114,14 @@ def _low_rank(linear: Any, inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 class _Accumulating:
+    config: Any
+
     def _forward_impl(
         self, input: torch.Tensor, weight: torch.Tensor, *, allreduce_dgrad: bool, sequence_parallel: bool, **rest: Any
     ) -> torch.Tensor:
         group = rest["tp_group"] if allreduce_dgrad or sequence_parallel else None
-        return _Linear.apply(input, weight, rest["bias"], group, sequence_parallel, *_low_rank(self, input))
+        in_fp8 = self.config.has_fp8_products and fp8.fits(weight)
+        return _Linear.apply(input, weight, rest["bias"], group, sequence_parallel, in_fp8, *_low_rank(self, input))
 
 
 class ColumnLinear(_Accumulating, tensor_parallel.ColumnParallelLinear):
@@ -135,4 +154,4 @@ class ReplicatedLinear(torch.nn.Module):
         self.bias = replicated_parameter(config, rows, dtype=dtype) if bias else None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return _Linear.apply(inputs, self.weight, self.bias, None, False, *_low_rank(self, inputs))
+        return _Linear.apply(inputs, self.weight, self.bias, None, False, False, *_low_rank(self, inputs))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,6 +60,34 @@ class Row:
         numbers = np.arange(len(self.lengths)).repeat(self.lengths // self.cp_size)
         return upload(torch.from_numpy(np.where(self._is_real is None or self._is_real, numbers, len(self.lengths))))
 
+    @functools.cached_property
+    def _gathered(self) -> np.ndarray:
+        return np.concatenate([self.held_by(rank) for rank in range(self.cp_size)])
+
+    @functools.cached_property
+    def whole(self) -> tuple["Row", torch.Tensor, torch.Tensor]:
+        """The row without CP, and the indices that lead to it from all ranks' tokens in rank order, and back."""
+        orders = upload(torch.from_numpy(np.stack([self._gathered.argsort(), self._gathered])))
+        return Row(self.lengths.tolist(), 0, 1), orders[0], orders[1]
+
+    @functools.cached_property
+    def _ring_steps(self) -> list[tuple[Segments, Any, Any]]:
+        held, half, every = self.lengths // self.cp_size, self.lengths // (2 * self.cp_size), slice(None)
+        starts = self.starts // self.cp_size
+        early, late = upload(torch.from_numpy(np.stack([_ranges(starts, half), _ranges(starts + half, half)])))
+        return [
+            (Segments(held.tolist(), half.tolist(), causal=False), every, early),
+            (Segments(held.tolist(), held.tolist()), every, every),
+            (Segments(half.tolist(), held.tolist(), causal=False), late, every),
+        ]
+
+    def ring_step(self, source: int) -> tuple[Segments, Any, Any]:
+        """Which of this rank's queries see which keys of another.
+
+        All see the early chunks of a rank before it, and only its late chunks see those of a rank after it.
+        """
+        return self._ring_steps[1 + (source > self.cp_rank) - (source < self.cp_rank)]
+
     def attention_plan(self, block: int | None = None) -> tuple[Segments, torch.Tensor | None]:
         """Each run of queries attends from the start of its document, or of its block of that, up to its own end.
 
@@ -73,8 +102,7 @@ class Row:
             queries, keys, starts = np.array(runs).T
             index = None
             if self.cp_size > 1:
-                gathered = np.concatenate([self.held_by(rank) for rank in range(self.cp_size)])
-                index = upload(torch.from_numpy(gathered.argsort()[_ranges(starts, keys)]))
+                index = upload(torch.from_numpy(self._gathered.argsort()[_ranges(starts, keys)]))
             self._plans[block] = Segments(queries.tolist(), keys.tolist()), index
         return self._plans[block]
 

@@ -17,7 +17,17 @@ from bridge.weights import peft_files
 from bridge.weights.adapter import Adapter
 from bridge.weights.hf_files import SafetensorsWriter
 from bridge.weights.lazy import Box, LazyTensor, Store
-from bridge.weights.live import Gatherer, Shard, host_copies, load_shards, model_shards, settle, unwrapped, write_shards
+from bridge.weights.live import (
+    Gatherer,
+    Shard,
+    host_copies,
+    load_shards,
+    model_shards,
+    read_shards,
+    settle,
+    unwrapped,
+    write_shards,
+)
 from bridge.weights.megatron_files import Record, iteration_name
 from bridge.weights.output import refuse_existing, staged
 from bridge.weights.table import CARRIED_PREFIX
@@ -34,11 +44,17 @@ class Built:
         self.source: Pretrained = self._first.pretrained
         self.adapter: Adapter | None = getattr(self._first, "lora", None)
         self.dtype: torch.dtype = self._first.config.params_dtype
+        self.is_sharded = hasattr(self.chunks[0], "weight_shards")
 
     def shards(self) -> list[Shard]:
-        return model_shards(self.chunks, self.source.table) + self._first.carried
+        return self._weight_shards() + self._first.carried
+
+    def _weight_shards(self) -> list[Shard]:
+        return self.chunks[0].weight_shards if self.is_sharded else model_shards(self.chunks, self.source.table)
 
     def adapter_shards(self) -> list[Shard]:
+        if self.is_sharded:
+            return self.chunks[0].factor_shards
         modules = [module for chunk in self.chunks for module in chunk.modules() if hasattr(module, "adapter")]
         return [shard for module in modules for shard in module.adapter.shards()]
 
@@ -46,11 +62,15 @@ class Built:
         """Set the model's weights, or only some shards."""
         groups = self._first.pg_collection
         if shards is None:
-            shards, self._first.carried = model_shards(self.chunks, self.source.table), []
+            shards, self._first.carried = self._weight_shards(), []
             # Rank 0 keeps what the model does not use in host memory, as the files that it came from may go.
             for key in [CARRIED_PREFIX + name for name in self.source.kept if dist.get_rank() == 0]:
                 tensor = weights[key].load()
                 self._first.carried.append(Shard(key, Box.whole(tensor.shape), tensor, tensor, (0, 0, 0)))
+        if self.is_sharded:
+            read_shards(shards, weights)
+            dist.barrier(world.host_group())  # a slow disk must not run into the collectives' time limit
+            return
         load_shards([shard for shard in shards if not shard.is_expert], weights, groups.dp_cp)
         load_shards([shard for shard in shards if shard.is_expert], weights, groups.expt_dp)
 

@@ -39,8 +39,8 @@ class ModelConfig:
     recompute_granularity: str | None = None  # full or selective
     recompute_method: str | None = None  # under full: uniform (the default) or block
     recompute_num_layers: int | None = None  # under full: 1 by default
-    attention_backend: str = "auto"  # auto or flash, which name the same kernels
-    transformer_impl: str = "local"
+    attention_backend: str = "auto"  # or flash, which holds Transformer Engine to flash-attn
+    transformer_impl: str = "local"  # Bridge's own layers, or transformer_engine
 
     @property
     def ranks_per_replica(self) -> int:

@@ -43,6 +43,7 @@ def check_settings(config: ModelConfig) -> None:
         raise BridgeError("All three model.freeze_* keys are set, which leaves nothing to train. Unset one.")
     require_choice("model.recompute_granularity", config.recompute_granularity, (None, "full", "selective"))
     require_choice("model.recompute_method", config.recompute_method, (None, "uniform", "block"))
+    require_choice("model.cp_comm_type", config.cp_comm_type, (None, "all_gather", "p2p", "a2a"))
     require_choice("model.attention_backend", config.attention_backend, ("auto", "flash"))
     require_choice("model.transformer_impl", config.transformer_impl, ("local", transformer_engine_checks.NAME))
     if config.recompute_granularity != "full" and (config.recompute_method or config.recompute_num_layers):
@@ -111,6 +112,11 @@ def _check_parts(config: ModelConfig, decoder: Decoder) -> None:
         for name in [] if is_there else names:
             if (value := getattr(config, name)) and value != getattr(ModelConfig(), name):
                 raise BridgeError(f"model.{name} has no effect, as this model has no {part}. Remove it.")
+    if config.context_parallel_size > 1:
+        if decoder.makes_video and config.cp_comm_type not in (None, "a2a"):
+            raise BridgeError("A video model attends over whole videos, so its model.cp_comm_type is a2a. Remove it.")
+        if config.cp_comm_type == "p2p" and any(decoder.windows):
+            raise BridgeError("model.cp_comm_type=p2p has no attention windows, and this model does. Use a2a.")
     if config.vsa_sparsity is not None and not decoder.makes_video:
         raise BridgeError("model.vsa_sparsity is for video diffusion, and this is a language model. Remove it.")
     if not experts:

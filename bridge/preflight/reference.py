@@ -33,7 +33,7 @@ class Observed(NamedTuple):
     outputs: list[torch.Tensor]  # of each layer
 
 
-def _probe_visual(vision: Vision, random: np.random.Generator, is_video: bool) -> tuple[Visual, list[int]]:
+def probe_visual(vision: Vision, random: np.random.Generator, is_video: bool) -> tuple[Visual, list[int]]:
     """With its placeholders, in which -1 is text. Frames that can be are not square, which tells the axes apart."""
     scales = random.permutation([2, 3]).tolist() if vision.has_axes else (1, 1)
     height, width = (int(side * scale) for side, scale in zip(vision.smallest_frame, scales, strict=True))
@@ -60,7 +60,7 @@ def probe_samples(model: Pretrained, count: int, seq_length: int, seed: int) -> 
         length = int(random.integers(min(3, seq_length), seq_length + 1)) if number else seq_length
         visuals, layout = [], [-1] * max(1, length // 3 - 3)
         for is_video in [False, len(vision.token_ids) > 1][: 1 + (number > 0)] if vision and number % 3 == 0 else []:
-            visual, tokens = _probe_visual(vision, random, is_video)  # type: ignore[arg-type]
+            visual, tokens = probe_visual(vision, random, is_video)  # type: ignore[arg-type]
             visuals.append(visual)
             layout += tokens
         fixed = np.array(layout + [-1] * (length - len(layout)))

@@ -11,11 +11,11 @@ from bridge.models.families import launch_with_families
 from bridge.runtime.launch import world_size
 from bridge.runtime.megatron import import_quietly
 from bridge.training.checks import check_config
-from bridge.training.config import Config
+from bridge.training.config import FP8, Config
 from bridge.training.overrides import normalised
 
 # Of the norm of a difference, over that of the fp32 reference.
-TOLERANCES = {"fp32": 1e-4, "bf16_mixed": 0.1}
+TOLERANCES = {"fp32": 1e-4, "bf16_mixed": 0.1, FP8: 0.5}
 
 
 @dataclass

@@ -28,10 +28,12 @@ def probe_clips(model: Pretrained, count: int, seed: int) -> list[Clip]:
             torch.from_numpy(random.standard_normal(size, np.float32)) for size in (shape, (length, hf["text_dim"]))
         )
         level = None if number else 0.7  # a fixed level also keeps the caption, so that every weight has a gradient
-        clips.append(
-            Clip(shape, length, functools.partial(lambda given: given, pair), f"probe {number}", number, level)
-        )
+        clips.append(Clip(shape, length, functools.partial(_given, pair), f"probe {number}", number, level))
     return clips
+
+
+def _given[T](value: T) -> T:
+    return value
 
 
 class _SparseProcessor:
@@ -68,7 +70,7 @@ def _load(task: FlowMatching, weights: Store) -> Any:
     tensors, width = source.table.to_hf(weights), source.config["hidden_size"]
     for block in model.blocks if sparsity is not None else []:
         block.to_gate_compress = torch.nn.Linear(width, width) if "blocks.0.to_gate_compress.bias" in tensors else None
-        block.attn1.set_processor(_SparseProcessor(block.to_gate_compress, sparsity))
+        block.attn1.set_processor(_SparseProcessor(block.to_gate_compress, sparsity or 0))
     for name, parameter in model.state_dict().items():
         parameter.copy_(tensors[name].load())
     return model

@@ -13,7 +13,7 @@ from bridge.training.overrides import leaves
 
 _POSITIVE = """train.train_iters train.global_batch_size train.micro_batch_size train.eval_interval
     scheduler.lr_decay_iters scheduler.lr_wsd_decay_iters checkpoint.save_interval checkpoint.most_recent_k
-    logger.log_interval logger.sample_interval profiling.profile_step_start"""
+    ddp.num_distributed_optimizer_instances logger.log_interval logger.sample_interval profiling.profile_step_start"""
 _NOT_NEGATIVE = """train.eval_iters train.exit_duration_in_mins optimizer.lr optimizer.min_lr optimizer.weight_decay
     optimizer.adam_beta1 optimizer.adam_beta2 optimizer.clip_grad scheduler.lr_warmup_iters rng.seed
     scheduler.lr_warmup_fraction checkpoint.rolling_interval_in_mins"""
@@ -28,7 +28,7 @@ def check_config(config: Config, ranks: int | None = None) -> None:
     profiling, model = config.profiling, config.model
     if config.peft:
         config.peft.check()
-    is_sharded = ddp.data_parallel_sharding_strategy == "optim_grads_params"
+    is_sharded = ddp.shards_parameters
     transformer_engine_checks.check_settings(model, config.mixed_precision == "fp32", bool(config.peft), is_sharded)
     config.diffusion.check()
     config.sampling.check()
@@ -40,7 +40,7 @@ def check_config(config: Config, ranks: int | None = None) -> None:
     require_choice(
         f"With ddp.use_distributed_optimizer={ddp.use_distributed_optimizer}, ddp.data_parallel_sharding_strategy",
         ddp.data_parallel_sharding_strategy or implied,
-        [implied],
+        [implied, "optim_grads_params"],
     )
     for is_wrong, message in (
         (
@@ -79,6 +79,18 @@ def check_config(config: Config, ranks: int | None = None) -> None:
             "ddp.overlap_param_gather needs ddp.use_distributed_optimizer and ddp.overlap_grad_reduce.",
         ),
         (
+            is_sharded and model.pipeline_model_parallel_size > 1,
+            "optim_grads_params would gather every layer for each micro-batch of a pipeline. Use it or PP, not both.",
+        ),
+        (
+            is_sharded and (not ddp.overlap_grad_reduce or ddp.overlap_param_gather is False),
+            "Under optim_grads_params the transfers always overlap. Remove ddp.overlap_*=false.",
+        ),
+        (
+            ddp.num_distributed_optimizer_instances > 1 and not is_sharded,
+            "ddp.num_distributed_optimizer_instances needs ddp.data_parallel_sharding_strategy=optim_grads_params.",
+        ),
+        (
             (logger.wandb_entity or logger.wandb_exp_name) and not logger.wandb_project,
             "logger.wandb_entity and logger.wandb_exp_name need logger.wandb_project.",
         ),
@@ -98,6 +110,8 @@ def check_config(config: Config, ranks: int | None = None) -> None:
             raise BridgeError(f"Logging to {package} needs that package: install Bridge with its `{package}` extra.")
     if ranks:
         layout.check_world(config.model, ranks)
+        if (replicas := ranks // model.tensor_model_parallel_size) % ddp.num_distributed_optimizer_instances:
+            raise BridgeError(f"ddp.num_distributed_optimizer_instances must divide DP x CP, which is {replicas}.")
 
 
 def refuse_keys(config: Config, is_idle: Callable[[str], bool], where: str) -> None:
@@ -109,6 +123,11 @@ def refuse_keys(config: Config, is_idle: Callable[[str], bool], where: str) -> N
 
 def check_task(config: Config, model: Pretrained) -> None:
     transformer_engine_checks.check_fp8_sizes(config.model, model.decoder, config.mixed_precision == FP8)
+    if config.ddp.shards_parameters and model.decoder.experts:
+        raise BridgeError(
+            "optim_grads_params does not shard routed experts. Remove ddp.data_parallel_sharding_strategy, and share "
+            "them out with model.expert_model_parallel_size."
+        )
     if not model.decoder.makes_video:
         refuse_keys(config, lambda key: key.startswith(("diffusion.", "sampling.")), "on a language model")
     elif not config.logger.sample_prompts:

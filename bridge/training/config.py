@@ -58,9 +58,14 @@ class CheckpointConfig:
 @dataclass(slots=True)
 class DdpConfig:
     use_distributed_optimizer: bool = True
-    data_parallel_sharding_strategy: str | None = None  # optim or no_shard, as use_distributed_optimizer implies
+    data_parallel_sharding_strategy: str | None = None  # optim_grads_params, or what the key above implies
+    num_distributed_optimizer_instances: int = 1  # under optim_grads_params, replicas that are each sharded
     overlap_grad_reduce: bool = True
     overlap_param_gather: bool | None = None  # by default, on with the two above
+
+    @property
+    def shards_parameters(self) -> bool:
+        return self.data_parallel_sharding_strategy == "optim_grads_params"
 
 
 @dataclass(slots=True)

@@ -77,6 +77,8 @@ def explain(engine: Engine, batch: GlobalBatch) -> str:
     settle(engine.chunks)
     modules = [item for chunk in engine.chunks for item in named_modules(chunk) if item[0]]
     parameters = [(f"{name}.{own}", p) for name, module in modules for own, p in module.named_parameters(recurse=False)]
+    if engine.built.is_sharded:
+        parameters = list(engine.chunks[0].named_parameters())
     for name, parameter in parameters:
         check(_WEIGHT, 0, f"the parameter {name}", everything, parameter)
     with contextlib.ExitStack() as hooks:

@@ -15,12 +15,13 @@ from bridge.layers.router import Router
 from bridge.models.built import Built
 from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider, create_provider
+from bridge.models.sharded import FullySharded, unallocated
 from bridge.peft.factors import attach
 from bridge.runtime.device import current_device, has_fast_bf16
 from bridge.tasks.flow_matching import FlowMatching
 from bridge.tasks.next_token import NextToken
 from bridge.tasks.task import Task, TokenLosses, Work
-from bridge.training.config import FP8, Config
+from bridge.training.config import FP8, Config, DdpConfig
 from bridge.training.inputs import seq_length
 from bridge.training.optimizer import Optimizer
 from bridge.training.passes import MicroBatch, Passes, Step
@@ -63,6 +64,31 @@ def provider_for(config: Config, model: Pretrained) -> Provider:
     )
 
 
+def _build(provider: Provider, ddp: DdpConfig, weights: Store, adapter: tuple[Adapter, Store] | None) -> list[Any]:
+    has_replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
+    if has_replicas and ddp.shards_parameters:
+        with unallocated():
+            (chunk,) = provider.empty_chunks()
+        if adapter:
+            attach([chunk], *adapter)
+        built = Built([FullySharded(chunk, ddp.num_distributed_optimizer_instances, provider.timeout_minutes)])
+        built.load(weights)
+        if adapter:
+            built.load(adapter[1], built.adapter_shards())
+        return built.chunks
+    if adapter:
+        provider.register_pre_wrap_hook(lambda chunks: attach(chunks, *adapter))
+    has_replicas |= parallel_state.get_expert_data_parallel_world_size() > 1
+    distributed, overlaps = ddp.use_distributed_optimizer and has_replicas, ddp.overlap_grad_reduce and has_replicas
+    ddp_config = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=distributed,
+        overlap_grad_reduce=overlaps,
+        overlap_param_gather=distributed and overlaps and ddp.overlap_param_gather is not False,
+    )
+    return provider.provide_distributed_model(ddp_config, weights=weights)
+
+
 class Engine(Passes):
     def __init__(
         self,
@@ -72,20 +98,8 @@ class Engine(Passes):
         make_task: MakeTask | None = None,
         adapter: tuple[Adapter, Store] | None = None,
     ) -> None:
-        ddp = config.ddp
         provider.initialize_model_parallel()
-        if adapter:
-            provider.register_pre_wrap_hook(lambda chunks: attach(chunks, *adapter))
-        has_replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
-        has_replicas |= parallel_state.get_expert_data_parallel_world_size() > 1
-        distributed, overlaps = ddp.use_distributed_optimizer and has_replicas, ddp.overlap_grad_reduce and has_replicas
-        ddp_config = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True,
-            use_distributed_optimizer=distributed,
-            overlap_grad_reduce=overlaps,
-            overlap_param_gather=distributed and overlaps and ddp.overlap_param_gather is not False,
-        )
-        super().__init__(config, provider, provider.provide_distributed_model(ddp_config, weights=weights))
+        super().__init__(config, provider, _build(provider, config.ddp, weights, adapter))
         self.built = Built(self.chunks)
         # What a checkpoint holds.
         self.shards = self.built.adapter_shards() if adapter else self.built.shards()

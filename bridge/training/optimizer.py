@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import optimizer as megatron
 
 from bridge.errors import BridgeError
+from bridge.models.sharded import FullySharded
 from bridge.runtime import cpu
 from bridge.runtime.device import current_device
 from bridge.training.config import OptimizerConfig
@@ -27,15 +28,19 @@ class Optimizer:
         self._states = [name for name in _STATES if name != "ema" or self._decay]
         ddp, self._dtype = chunks[0].ddp_config, chunks[0].config.params_dtype
         self._is_distributed = ddp.use_distributed_optimizer
+        is_sharded = isinstance(chunks[0], FullySharded)
+        held = torch.float32 if is_sharded else self._dtype
         settings = megatron.OptimizerConfig(
             lr=config.lr,
-            bf16=self._dtype == torch.bfloat16,
-            params_dtype=self._dtype,
+            bf16=held == torch.bfloat16,
+            params_dtype=held,
             use_distributed_optimizer=ddp.use_distributed_optimizer,
             overlap_param_gather=ddp.overlap_param_gather,
         )
         with cpu.constructing():
             self._megatron = megatron.get_megatron_optimizer(settings, list(chunks), use_gloo_process_groups=False)
+        for part in self._megatron.chained_optimizers if is_sharded else []:
+            part.grad_stats_parallel_group = dist.group.WORLD
         self._parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
         self._masters: dict[torch.Tensor, tuple[int, torch.Tensor]] = {}
         self._state: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
@@ -111,7 +116,7 @@ class Optimizer:
             if shard.owner in self._masters:
                 begin, master = self._masters[shard.owner]
                 replica = (*shard.replica[:-1], 0) if self._is_distributed else shard.replica
-                renamed = shard._replace(key=prefix + shard.key, replica=replica)
+                renamed = shard._replace(key=prefix + shard.key, replica=replica, stored_as=None)
                 yield from renamed.of_flat_range(begin, pick(master).detach().view(-1))
 
     def gradient_shards(self) -> list[Shard]:

@@ -28,6 +28,11 @@ class Shard(NamedTuple):
     data: torch.Tensor  # a view with the shape of `box`
     owner: torch.Tensor  # the parameter or buffer that it is part of
     replica: tuple[int, ...]  # which copy it is along PP, TP and DP
+    stored_as: torch.dtype | None = None  # if `data` is a wider master copy
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stored_as or self.data.dtype
 
     @property
     def is_main(self) -> bool:
@@ -103,7 +108,7 @@ def host_copies(shards: Iterable[Shard]) -> Iterator[tuple[str, Box, torch.Tenso
     """Those that are this rank's to save."""
     for shard in shards:
         if shard.is_main:
-            yield shard.key, shard.box, torch.empty(shard.box.shape, dtype=shard.data.dtype).copy_(shard.data)
+            yield shard.key, shard.box, torch.empty(shard.box.shape, dtype=shard.dtype).copy_(shard.data)
 
 
 def write_shards(
@@ -140,7 +145,7 @@ class Gatherer:
         self._mine = [shard for shard in shards if shard.is_main]
         self._pending: dict[tuple[int, torch.dtype], list[tuple[int, Box, torch.Tensor]]] = defaultdict(list)
         self.store: Store = {}
-        for rank, held in enumerate(world.gather([(shard.key, shard.box, shard.data.dtype) for shard in self._mine])):
+        for rank, held in enumerate(world.gather([(shard.key, shard.box, shard.dtype) for shard in self._mine])):
             for index, (key, box, dtype) in enumerate(held):
                 tensor = self.store.setdefault(key, LazyTensor(shapes[key], dtype, f"the model's {key}", []))
                 tensor.pieces.append(Piece(box, functools.partial(self._request, rank, dtype, index)))
@@ -153,7 +158,7 @@ class Gatherer:
             sizes = [box.numel for _, box, _ in requests]
             if rank == dist.get_rank():
                 parts = [self._mine[index].data[box.slices].flatten() for index, box, _ in requests]
-                bucket = torch.cat([part.to(current_device()) for part in parts])
+                bucket = torch.cat([part.to(current_device(), dtype) for part in parts])
             else:
                 bucket = torch.empty(sum(sizes), dtype=dtype, device=current_device())
             dist.broadcast(bucket, src=rank)

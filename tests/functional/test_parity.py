@@ -119,6 +119,34 @@ def test_images_across_ranks(tiny, family, layout):
     assert_matches(tiny(family), layout)
 
 
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", "cp=3 comm=p2p mbs=3"),
+        ("deepseek_v3", "cp=2 comm=p2p recompute=full"),
+        ("qwen3_vl", "tp=2 cp=3 comm=a2a mbs=3"),  # more ranks than KV heads
+        ("mistral", "cp=2 comm=a2a"),
+        ("llama4", "cp=5 comm=a2a"),  # which divides no number of heads
+        ("deepseek_v3", "cp=2 comm=a2a"),
+    ],
+)
+def test_kinds_of_context_parallelism(tiny, family, layout):
+    assert_matches(tiny(family), layout)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        pytest.param("qwen3", "cp=3 recompute=full", marks=pytest.mark.oldest),
+        ("llama", "dp=4 replicas=2 recompute=selective"),
+        ("qwen3_vl", "tp=2 dp=2 train.global_batch_size=2"),
+        ("qwen2_5_vl", "tp=2 sp=false cp=2 recompute=full"),
+    ],
+)
+def test_sharded_parameters(tiny, family, layout):
+    assert_matches(tiny(family), f"{layout} shard=optim_grads_params")
+
+
 def test_deepseek_without_a_query_rank(tiny):
     assert_matches(tiny("deepseek_v3", q_lora_rank=None, rope_interleave=False, norm_topk_prob=False), "tp=2")
 

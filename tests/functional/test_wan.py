@@ -91,6 +91,7 @@ def assert_matches(folder, layout):
         "pp=3 dp=2",
         "pp=2 vpp=2 dp=2 train.global_batch_size=2",
         "tp=2 cp=3 mbs=3 recompute=full",  # a rank has no head
+        "dp=3 shard=optim_grads_params recompute=full",
     ],
 )
 def test_dense_parity(wan, layout):
@@ -103,7 +104,7 @@ def test_sparse_parity(gated, layout):
 
 
 def test_bf16_stays_near_fp32(wan):
-    assert 1e-5 < assert_matches(wan, "tp=2 mixed_precision=bf16_mixed").losses < 1e-2
+    assert 1e-5 < assert_matches(wan, "tp=2 cp=2 shard=optim_grads_params mixed_precision=bf16_mixed").losses < 1e-2
 
 
 def test_no_sparsity_and_a_zero_gate_is_dense_attention(wan, monkeypatch):

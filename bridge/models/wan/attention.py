@@ -11,18 +11,13 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from bridge.layers.attention_kernels import Segments, attend
-from bridge.layers.fusion import fused
+from bridge.layers.fusion import rms_norm
 from bridge.layers.head_exchange import attend_by_heads
 from bridge.layers.linear import ColumnLinear, RowLinear
 from bridge.layers.rotary import Rotary, rotate
 from bridge.layers.sparse_attention import sparse_attention
 from bridge.layers.video_row import Grid, VideoRow
 from bridge.runtime.device import current_device
-
-
-@fused
-def _norm_whole(heads: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return torch.rms_norm(heads, heads.shape[1:], weight.view(heads.shape[1:]), eps)
 
 
 class _HeadsNorm(torch.nn.Module):
@@ -37,7 +32,7 @@ class _HeadsNorm(torch.nn.Module):
 
     def forward(self, heads: torch.Tensor) -> torch.Tensor:
         if self.group.size() == 1:
-            return _norm_whole(heads, self.weight, self.eps)
+            return rms_norm(heads.flatten(1), self.weight, self.eps).view_as(heads)
         squares = torch.linalg.vector_norm(heads, dim=(1, 2), keepdim=True, dtype=torch.float32).square()
         # Every rank's heads depend on the total, so its gradient is a sum too.
         total = tensor_parallel.reduce_from_tensor_model_parallel_region(squares, group=self.group)

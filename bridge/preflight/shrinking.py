@@ -1,0 +1,151 @@
+"""A model, a layout and samples that are small enough to rehearse with, and still take the same paths."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bridge.data.clip import Clip
+from bridge.data.sample import IGNORED, Sample
+from bridge.errors import BridgeError
+from bridge.models import layout
+from bridge.models.config import ModelConfig
+from bridge.models.pretrained import Pretrained
+from bridge.preflight.reference import probe_visual
+from bridge.weights import initial
+from bridge.weights.hf_files import write_hf_files
+from bridge.weights.output import write_files
+
+SAMPLE_TOKENS = 40
+_HEAD, _WORDS = 8, 240
+_AXES = (
+    *("tensor_model_parallel_size", "context_parallel_size", "pipeline_model_parallel_size"),
+    *("expert_model_parallel_size", "expert_tensor_parallel_size"),
+)
+
+
+def fewest_ranks(model: ModelConfig, has_replicas: bool) -> int:
+    experts = model.expert_model_parallel_size * model.expert_tensor_size * model.pipeline_model_parallel_size
+    ranks = math.lcm(model.ranks_per_replica, experts)
+    return ranks * 2 if has_replicas and ranks == model.ranks_per_replica else ranks
+
+
+def _next_size(model: ModelConfig, axis: str) -> int | None:
+    """CP and PP take any size. The others must still divide what they did."""
+    size = getattr(model, axis) or 1
+    divisor = max((each for each in range(2, size) if size % each == 0), default=None)
+    return divisor or (2 if size > 2 and axis.startswith(("context", "pipeline")) else None)
+
+
+def shrink_layout(model: ModelConfig, ranks: int, most: int) -> tuple[ModelConfig, int]:
+    """DP gives way first, and then the largest other axis. None falls below 2."""
+    model, has_replicas = dataclasses.replace(model), ranks > model.ranks_per_replica
+    while ranks > most and (ranks := fewest_ranks(model, has_replicas)) > most:
+        smaller = {axis: size for axis in _AXES if (size := _next_size(model, axis))}
+        if not smaller:
+            raise BridgeError(f"Rehearsing these axes takes {ranks} ranks, and this machine has room for {most}.")
+        axis = max(smaller, key=lambda axis: getattr(model, axis))
+        setattr(model, axis, smaller[axis])
+        model.hierarchical_context_parallel_sizes = None
+        if axis == "pipeline_model_parallel_size":
+            model.num_layers_in_first_pipeline_stage = model.num_layers_in_last_pipeline_stage = None
+    return model, ranks
+
+
+def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
+    """The heads and the pattern of the layers stay, as layouts turn on them."""
+    decoder, hf = source.decoder, source.config
+    stages, layers = layout.stage_sizes(model, decoder.layers), decoder.layers
+    if not (model.num_layers_in_first_pipeline_stage or model.num_layers_in_last_pipeline_stage):
+        first_sparse = min(decoder.experts.layers, default=0) if decoder.experts else 0
+        layers = min(layers, max(4, first_sparse + 1, len(stages) + (len(set(stages)) > 1)))
+    unit = 16 * math.lcm(model.tensor_model_parallel_size, model.expert_tensor_size)  # FP8 needs the 16
+    if decoder.makes_video:
+        return {"num_layers": layers, "attention_head_dim": _HEAD, "ffn_dim": unit}
+    sizes = {"num_hidden_layers": layers, "hidden_size": math.lcm(16, decoder.heads), "head_dim": _HEAD}
+    sizes["vocab_size"] = 256 + hf["vocab_size"] % model.tensor_model_parallel_size  # so it is padded alike
+    sizes |= dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"], unit)
+    sizes |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "sliding_window", "attention_chunk_size"], 16)
+    sizes |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], _HEAD)
+    if experts := decoder.experts:
+        groups = min(2, hf["n_group"] or 1)
+        count = min(experts.count, math.lcm(8, model.expert_model_parallel_size))
+        sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], count)
+        sizes |= {"num_experts_per_tok": min(2, hf["num_experts_per_tok"]), "n_group": groups, "topk_group": 1}
+    known = hf.parsed_text.to_dict() | hf.text
+    if "head_dim" not in known and not decoder.is_latent:
+        sizes["hidden_size"] = _HEAD * decoder.heads
+    values = {key: size for key, size in sizes.items() if known.get(key)} | _token_ids(known)
+    return values | ({"rope_parameters": {"mrope_section": [2, 1, 1]}} if "mrope_section" in hf.rope else {})
+
+
+def _token_ids(values: dict[str, Any]) -> dict[str, Any]:
+    names = [
+        name for name, value in values.items() if name.endswith(("_token_id", "_token_index")) and value is not None
+    ]
+    return {name: _WORDS + number for number, name in enumerate(names)}
+
+
+def _tower_sizes(source: Pretrained, hidden: int) -> dict[str, Any]:
+    assert source.decoder.vision
+    sizes: dict[str, Any] = {"depth": 4, "num_hidden_layers": 2, "hidden_size": 16, "intermediate_size": 64}
+    sizes |= {"num_heads": 2, "num_attention_heads": 2, "out_hidden_size": hidden}
+    sizes |= {"deepstack_visual_indexes": [0, 1, 2], "fullatt_block_indexes": [1]}
+    sizes |= dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 32)
+    tower = source.decoder.vision.hf
+    sizes["image_size"] = 4 * tower["patch_size"]
+    return {key: size for key, size in sizes.items() if tower.parsed.to_dict().get(key)}
+
+
+def write_small_model(source: Pretrained, model: ModelConfig, folder: Path, seed: int) -> Pretrained:
+    """With random norms and biases too: on the usual starting weights, many faults leave the loss as it is."""
+    edits = _text_sizes(source, model)
+    hidden = edits.get("hidden_size", 0)
+    if "text_config" in source.config.values:
+        edits = {"text_config": edits}
+    if source.decoder.vision:
+        edits |= _token_ids(source.config.parsed.to_dict())
+        edits["vision_config"] = _tower_sizes(source, hidden)
+    small = dataclasses.replace(source.edited(edits), spelling=0, kept={})
+    weights = {}
+    for name, shape in small.table.hf_shapes.items():
+        is_norm = len(shape) == 1 and name.endswith("weight")
+        std = 0.1 if len(shape) == 1 else min(0.2, (math.prod(shape) / shape[0]) ** -0.5)
+        weights[name] = initial.random(
+            name, shape, seed, functools.partial(torch.Tensor.normal_, mean=is_norm, std=std)
+        )
+    write_files(folder, small.assets(torch.float32))
+    write_hf_files(folder / small.body, weights, stem=small.stem)
+    return Pretrained.open(folder)
+
+
+def shorten(sample: Sample | Clip, source: Pretrained, small: Pretrained, random: np.random.Generator) -> Sample | Clip:
+    if isinstance(sample, Clip):
+        latent, text = sample.load()
+        latent = latent[(slice(None), *(slice(5 * side) for side in small.config["patch_size"]))]
+        shape: Any = tuple(latent.shape)
+        return dataclasses.replace(
+            sample, shape=shape, load=functools.partial(_pair, latent.numpy().copy(), text.numpy())
+        )
+    vision = small.decoder.vision
+    words = np.flatnonzero(~np.isin(sample.inputs, source.decoder.vision.token_ids if source.decoder.vision else []))
+    # From a little before its first supervised token, and of uneven length.
+    start = max(0, int((sample.targets[words] != IGNORED).argmax()) - SAMPLE_TOKENS // 4)
+    kept = words[start:][: random.integers(SAMPLE_TOKENS // 2, SAMPLE_TOKENS + 1)]
+    inputs, targets = (np.where(ids[kept] < 0, IGNORED, ids[kept] % _WORDS) for ids in (sample.inputs, sample.targets))
+    visuals: list[Any] = []
+    for theirs in sample.visuals[:2] if vision else []:
+        visual, tokens = probe_visual(vision, random, theirs.is_video)  # type: ignore[arg-type]
+        pixels = np.resize(theirs.pixels().float().numpy(), tuple(visual.pixels().shape))
+        visuals.insert(0, dataclasses.replace(visual, pixels=functools.partial(torch.tensor, pixels)))
+        inputs = np.concatenate([np.where(np.array(tokens) < 0, 0, tokens), inputs])
+        targets = np.concatenate([np.full(len(tokens), IGNORED), targets])
+    return Sample(inputs, targets, (len(inputs),), sample.origin, tuple(visuals))
+
+
+def _pair(latent: np.ndarray, text: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.from_numpy(latent), torch.from_numpy(text)
