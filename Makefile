@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(shell command -v python3.12 python3))
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest test-gpu test-install lint
+.PHONY: demo test test-oldest test-gpu test-install test-benchmarks gpu-check gpu-check-rehearsal lint
 
 demo: .venv/installed
 	$(BIN)/bridge train finetune --hf-path HuggingFaceTB/SmolLM2-135M-Instruct --data-path examples/demo_chat.jsonl \
@@ -23,6 +23,19 @@ test-oldest: .venv/installed .venv-oldest/installed
 # A wheel and a git URL, each installed with pip and used outside this folder.
 test-install: .venv/installed
 	UV=$(UV) $(BIN)/pytest tests/install.py
+
+test-benchmarks: .venv/installed
+	$(BIN)/pytest tests/benchmarks.py
+
+# Installs nothing, and takes the first Python that has torch. PART=name runs one part.
+HAS_TORCH := -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))' 2>/dev/null
+gpu-check:
+	@for python in $(PYTHON) $(BIN)/python python3 python; do \
+	    if $$python $(HAS_TORCH); then exec $$python -m benchmarks.gpu_check $(PART); fi; \
+	done; echo "No Python here has torch. Name one with PYTHON=." >&2; exit 1
+
+gpu-check-rehearsal: .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m benchmarks.gpu_check --rehearse $(PART)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,15 +1,18 @@
-"""The CUDA kernels and NCCL. Run by `make test-gpu`."""
+"""The CUDA kernels and NCCL. Run by `make test-gpu` and `make gpu-check`, whose rehearsal runs some on CPU."""
 
 import contextlib
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import param_and_grad_buffer
 
-from bridge.layers.attention_kernels import Segments, attend
+from bridge.layers.attention_kernels import Segments, attend, backward_with_lse, fitted, forward_with_lse, merge
 from bridge.layers.experts import Groups, grouped_linear
 from bridge.preflight.verify import recipe, verify
+from bridge.runtime.device import current_device
+from bridge.training.config import FP8
 from tests.functional import test_lora as lora
 from tests.functional.test_lora import test_llama4_in_bf16_stays_finite_on_poisoned_memory  # noqa: F401
 from tests.functional.test_parity import assert_matches, report_of
@@ -17,7 +20,9 @@ from tests.functional.test_resume import STEPS, cut_back
 from tests.support import MODEL_TYPES, column, configured, parse_layout, succeeds, token_rows, train_words, write_rows
 from tests.unit.test_properties import dense_attention, test_attention_equals_the_dense_product  # noqa: F401
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available() and os.environ.get("BRIDGE_TEST_DEVICE") != "rehearsal", reason="needs a GPU"
+)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [([700, 1, 333], [700, 50, 1500]), ([512] * 3, [512] * 3)])
@@ -35,6 +40,33 @@ def test_flash_attention(window, logit_scale, queries, keys):
         results.append([output, *torch.autograd.grad(output, leaves, gradient.to(dtype))])
     for found, expected in zip(*results, strict=True):
         assert (found - expected).norm() < 2e-2 * expected.norm()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("logit_scale", [1, 4])
+def test_ring_kernels_add_up_to_attention_over_all_keys(dtype, tolerance, logit_scale):
+    """As a rank meets them: its own keys causally, and then the earlier ones of another rank."""
+    torch.manual_seed(0)
+    own, earlier, scale = [300, 2, 129], [150, 1, 260], logit_scale / 128**0.5
+    whole = Segments(own, [mine + theirs for mine, theirs in zip(own, earlier, strict=True)])
+    is_own = torch.cat([torch.arange(size) >= first for size, first in zip(whole.key_lengths, earlier, strict=True)])
+    shapes = [(sum(own), 8, 128), (len(is_own), 2, 128), (len(is_own), 2, 128), (sum(own), 8, 128)]
+    *inputs, gradient = (torch.randn(shape).to(current_device(), dtype) for shape in shapes)
+    leaves = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    expected = dense_attention(*leaves, whole, scale, None)
+
+    query, key, value = fitted(*inputs)
+    turns = [(is_own, Segments(own, own)), (~is_own, Segments(own, earlier, causal=False))]
+    first, second = (forward_with_lse(query, key[held], value[held], segments, scale) for held, segments in turns)
+    output, lse = merge(*first, *second)
+    totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, key, value)]
+    for held, segments in turns:
+        parts = backward_with_lse((gradient, query, key[held], value[held], output.to(dtype), lse), segments, scale)
+        for total, place, part in zip(totals, (slice(None), held, held), parts, strict=True):
+            total[place] += part
+    found = [output, totals[0], *(total.unflatten(1, (2, -1)).sum(2) for total in totals[1:])]  # if heads were repeated
+    for ours, theirs in zip(found, [expected, *torch.autograd.grad(expected, leaves, gradient.double())], strict=True):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
 def test_expert_gradients_add_up_in_fp32():
@@ -62,6 +94,30 @@ def test_parity_in_bf16(tiny, family):
     assert report.matches, str(report)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16_mixed"])
+@pytest.mark.parametrize("layout", ["mbs=8", "model.vsa_sparsity=0.6 recompute=full"])
+def test_parity_of_wan(wan, layout, precision):
+    report = report_of(wan, f"{layout} mixed_precision={precision} train.global_batch_size=5")
+    assert len(report.outputs) == 4
+    assert report.matches, str(report)
+
+
+@pytest.mark.parametrize("name", ["finetune", "lora"])
+def test_fp8_follows_the_loss_curve_of_bf16(tiny, tmp_path, name):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 arithmetic")
+    model = tiny("qwen3", dtype=torch.bfloat16, hidden_size=64, intermediate_size=96, num_hidden_layers=2)
+    data, curves = write_rows(tmp_path / "rows.jsonl", token_rows(12)), []
+    for precision in ("bf16_mixed", FP8):
+        settings = ["train.train_iters=20", f"mixed_precision={precision}"]
+        succeeds(*train_words(model, data, tmp_path / precision, "", *settings, recipe=name))
+        curves.append(column(tmp_path / precision, "loss"))
+    bf16, fp8 = curves
+    assert fp8 != bf16
+    assert bf16[-1] < 0.85 * bf16[0]
+    assert fp8 == pytest.approx(bf16, abs=0.03 * (bf16[0] - bf16[-1]))  # of the fall, as the loss heads for zero
+
+
 @pytest.mark.parametrize("family", ["llama4", "deepseek_v3"])
 def test_lora(tiny, tmp_path, family):
     lora.test_losses_and_gradients_equal_pefts(tiny, tmp_path, family, "", None)
@@ -85,11 +141,23 @@ def test_layouts_on_one_gpu_over_gloo(tiny, tmp_path):
     torch.multiprocessing.spawn(_share_one_gpu, (str(tmp_path / "store"), cases), nprocs=6)
 
 
+def _skip_without_gpus_for(layout):
+    if 0 < torch.cuda.device_count() < parse_layout(layout)[0]:
+        pytest.skip("needs more GPUs")
+
+
 @pytest.mark.parametrize("layout", ["dp=2 ep=2", "tp=2", "cp=2", "pp=2 vpp=2", "tp=2 cp=2 pp=2"])
 def test_layouts_over_nccl(tiny, layout):
-    if parse_layout(layout)[0] > torch.cuda.device_count():
-        pytest.skip("needs more GPUs")
+    _skip_without_gpus_for(layout)
     assert_matches(tiny("qwen3_vl_moe"), layout)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16_mixed"])
+@pytest.mark.parametrize("layout", ["dp=2 shard=optim_grads_params", "cp=2 comm=p2p", "cp=2 comm=a2a"])
+def test_layouts_that_pass_weights_keys_or_heads_over_nccl(tiny, layout, precision):
+    _skip_without_gpus_for(layout)
+    report = report_of(tiny("qwen3", dtype=torch.bfloat16), f"{layout} mixed_precision={precision}")
+    assert report.matches, str(report)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16_mixed", 1e-3)])
