@@ -1,13 +1,12 @@
 """Finds videos and images with their captions: in a list, in FastVideo's merge.txt, or as x.mp4 beside x.txt."""
 
-import contextlib
 import glob
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bridge.data.config import DatasetConfig
-from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadRecord, Media
+from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Media, naming
 from bridge.data.readers import file_format, read_file
 from bridge.data.records import parse_captioned
 from bridge.data.sources import find_source
@@ -21,14 +20,6 @@ class Captioned:
     media: Media
     captions: list[str]
     origin: str
-
-
-@contextlib.contextmanager
-def naming(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except BadRecord as error:
-        raise BridgeError(f"{origin}: {error}") from None
 
 
 def read_captioned(config: DatasetConfig) -> Iterator[Captioned]:

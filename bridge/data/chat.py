@@ -2,7 +2,8 @@
 
 A turn runs from the end of the generation prompt through its end-of-turn token. Both ends are found by rendering the
 chat up to there. Such a shorter rendering need not be a prefix of the whole (Qwen3 shows only the last reasoning), but
-it has the same end-of-turn tokens, so places are counted from those.
+it has the same end-of-turn tokens, so places are counted from those. In a long chat they are counted from a recent
+turn, and the turns before that are not rendered again.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import json
 import os
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from bridge.data.media import BadRecord
 from bridge.data.parts import KINDS
@@ -26,6 +27,20 @@ _MARK = "\ue000"
 _QUESTION = {"role": "user", "content": "?"}
 _MARKED_ANSWER = {"role": "assistant", "content": _MARK}
 _UNCLEAR = "the assistant's turns cannot be told apart in this chat template. Set dataset.chat_template to another."
+_PROBE = "x7Probe7x"  # no filter changes it
+_STRETCH = 16  # messages from one anchor to the next
+
+
+class _Anchor(NamedTuple):
+    """The end of an assistant's turn. The chat's opening and that turn stand in for all that lies before it."""
+
+    messages: list[Record]
+    turns: int  # how many end-of-turn tokens they are rendered with
+    following: int  # the index of the next message
+    place: int  # in the whole text
+
+
+_START = _Anchor([], 0, 0, 0)
 
 
 class ChatTemplate:
@@ -36,6 +51,7 @@ class ChatTemplate:
                 "Set dataset.chat_template to a Jinja file, or use the model's instruct version."
             )
         self.tokenizer = tokenizer
+        self._shown: set[tuple[str, bool]] = set()  # a role, and whether it opens the chat
         after_answer = self._render([_QUESTION, _MARKED_ANSWER], None).partition(_MARK)[2]
         added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in after_answer]
         first = min(added, key=lambda token: (after_answer.index(token), -len(token)), default=None)
@@ -51,11 +67,21 @@ class ChatTemplate:
             whole = self._render(messages, tools)
         if len(whole) != len(text):
             raise BadRecord(_UNCLEAR)
-        spans, omitted, end = [], set(), 0
+        spans, omitted, end, anchor = [], set(), 0, _START
+        opening = messages[: [message["role"] for message in messages].index("assistant")]
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
+                self._require_shown(messages, tools, index)
                 continue
-            previous_end, (start, end) = end, self._span(whole, messages, tools, index)
+            previous_end, (start, end) = end, self._span(whole, messages, tools, index, anchor)
+            if (
+                index - anchor.following >= _STRETCH
+                and self.end_of_turn
+                and whole.endswith(self.end_of_turn, start, end)
+            ):
+                with contextlib.suppress(BadRecord):
+                    turns = self._render([*opening, message], tools).count(self.end_of_turn)
+                    anchor = _Anchor([*opening, message], turns, index + 1, end)
             text_elsewhere = message["content"] not in whole[start:end] and message["content"] in whole
             if not previous_end <= start <= end or (text_elsewhere and _is_plain(message)):
                 raise BadRecord(_UNCLEAR)
@@ -77,27 +103,55 @@ class ChatTemplate:
                 ]
         return found
 
-    def _span(self, whole: str, messages: list[Record], tools: Any, index: int) -> tuple[int, int]:
-        start, exact = len(whole), False
-        if index and self.has_prompt:
-            start, exact = self._locate(whole, self._render(messages[:index], tools, prompt=True))
-        if not exact:  # DeepSeek's prompt opens a <think> that finished turns lack
-            header = self._render([*messages[:index], _MARKED_ANSWER], tools).rpartition(_MARK)[0]
-            start = min(start, self._locate(whole, header)[0])
-        last = index + 1 == len(messages)
-        end = len(whole) if last else self._locate(whole, self._render(messages[: index + 1], tools))[0]
-        closing = whole.rfind(self.end_of_turn, start, end)
-        return start, end if closing < 0 else closing + len(self.end_of_turn)
+    def _require_shown(self, messages: list[Record], tools: Any, index: int) -> None:
+        role = messages[index]["role"]
+        if (role, not index) in self._shown or not messages[index]["content"]:
+            return
+        probed = [*messages[:index], messages[index] | {"content": _PROBE}, *messages[index + 1 :]]
+        if _PROBE not in self._render(probed, tools):
+            raise BadRecord(
+                f"the chat template leaves out message {index + 1}, a {role} turn. "
+                "Move its text to another turn, or set dataset.chat_template to one that shows it."
+            )
+        self._shown.add((role, not index))
 
-    def _locate(self, whole: str, beginning: str) -> tuple[int, bool]:
-        """Where a rendering of the first messages ends in the whole, and whether its last turn is all there."""
-        if whole.startswith(beginning):
-            return len(beginning), True
-        if not self.end_of_turn or (turns := beginning.count(self.end_of_turn)) > whole.count(self.end_of_turn):
+    def _span(self, whole: str, messages: list[Record], tools: Any, index: int, anchor: _Anchor) -> tuple[int, int]:
+        if anchor is not _START:
+            with contextlib.suppress(BadRecord):
+                start, end, exact = self._span_from(whole, messages, tools, index, anchor)
+                if exact:  # else the template remembers earlier turns, as one that numbers them does
+                    return start, end
+        return self._span_from(whole, messages, tools, index, _START)[:2]
+
+    def _span_from(
+        self, whole: str, messages: list[Record], tools: Any, index: int, anchor: _Anchor
+    ) -> tuple[int, int, bool]:
+        def locate(*last: Record, prompt: bool = False, before_mark: bool = False) -> tuple[int, bool]:
+            text = self._render([*anchor.messages, *messages[anchor.following : index], *last], tools, prompt)
+            text = text.rpartition(_MARK)[0] if before_mark else text
+            return self._locate(whole, anchor.place, text.split(self.end_of_turn or _MARK, anchor.turns)[-1])
+
+        start, exact = locate(prompt=True) if index and self.has_prompt else (len(whole), False)
+        if not exact:  # DeepSeek's prompt opens a <think> that finished turns lack
+            header, exact = locate(_MARKED_ANSWER, before_mark=True)
+            start = min(start, header)
+        end, is_whole = (len(whole), True) if index + 1 == len(messages) else locate(messages[index])
+        closing = whole.rfind(self.end_of_turn, start, end)
+        return start, end if closing < 0 else closing + len(self.end_of_turn), exact and is_whole
+
+    def _locate(self, whole: str, place: int, beginning: str) -> tuple[int, bool]:
+        """Where a rendering of some messages ends that starts at `place`, and whether its last turn is all there."""
+        if whole.startswith(beginning, place):
+            return place + len(beginning), True
+        if not self.end_of_turn:
             raise BadRecord(_UNCLEAR)
-        rest, tail = (text.split(self.end_of_turn, turns)[-1] for text in (whole, beginning))
-        shared = len(os.path.commonprefix([rest, tail]))  # noqa: RUF071 (these are not paths)
-        return len(whole) - len(rest) + shared, shared == len(tail)
+        *turns, tail = beginning.split(self.end_of_turn)
+        for _ in turns:
+            if (found := whole.find(self.end_of_turn, place)) < 0:
+                raise BadRecord(_UNCLEAR)
+            place = found + len(self.end_of_turn)
+        shared = len(os.path.commonprefix([whole[place : place + len(tail)], tail]))  # noqa: RUF071 (not paths)
+        return place + shared, shared == len(tail)
 
     def _defuse(self, value: Any) -> Any:
         """Changes end-of-turn text that the chat itself quotes into other text of the same length."""

@@ -1,6 +1,7 @@
 """The `dataset` section of a run's config."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,7 @@ class DatasetConfig:
     validation_fraction: float = 0.0  # the share of the samples that is held out instead
     streaming: bool = False  # tokenise while training, with no cache
     shuffle_buffer: int = 10_000  # records that a stream shuffles together
-    num_workers: int | None = (
-        None  # tokenising processes, and image decoding threads; by default one per core, up to 16
-    )
+    num_workers: int | None = None  # tokenising processes and decoding threads; by default one per core, up to 16
     cache_dir: str | None = None  # for tokenised data; by default $HF_HOME/bridge
     caption_prompt: str = "Describe this image."  # the question of an Energon captioning sample
     media_folder: str | None = None  # where paths of images and videos start; by default at their data file
@@ -88,6 +87,9 @@ class DatasetConfig:
             if len(self.image_size) != 2 or min(self.image_size) < 1:
                 raise BridgeError(f"dataset.image_size must be [height, width] in pixels, not {self.image_size}.")
             self.refuse("beside dataset.image_size", "min_pixels", "max_pixels")
+
+    def worker_count(self) -> int:
+        return min(16, len(os.sched_getaffinity(0))) if self.num_workers is None else self.num_workers
 
     def media_folder_of(self, data_file: str) -> str:
         return str(Path(self.media_folder or Path(data_file).parent).expanduser().absolute())

@@ -1,5 +1,6 @@
 """Turns records into tokens and labels."""
 
+import bisect
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,13 +11,13 @@ import numpy as np
 
 from bridge.data.chat import ChatTemplate
 from bridge.data.config import DatasetConfig
-from bridge.data.media import BadRecord
+from bridge.data.media import BadRecord, naming
 from bridge.data.parts import KINDS
 from bridge.data.records import Chat, Completion, Tokens, parse_record
 from bridge.data.sample import IGNORED
 from bridge.data.tokenizer import load_tokenizer
 from bridge.data.vision import Placed, Vision
-from bridge.errors import BridgeError
+from bridge.limits import RECORD_CHARACTERS, require_within
 
 _LLAVA_PLACEHOLDER = re.compile(r"^<(image|video)>|<(image|video)>$")
 
@@ -56,11 +57,9 @@ class Encoder:
         """Each record's line and tokens."""
         encoded, folder = [], self.config.media_folder_of(batch.name)
         for line, record in batch.records:
-            try:
+            with naming(f"{batch.name}:{line}"):
                 if tokens := self.tokens(parse_record(record, self.config.type, self.config.columns), folder):
                     encoded.append((line, tokens))
-            except BadRecord as error:
-                raise BridgeError(f"{batch.name}:{line}: {error}") from None
         return encoded
 
     def tokens(self, record: Chat | Completion | Tokens | str, media_folder: str = "") -> Tokens | None:
@@ -108,7 +107,8 @@ class Encoder:
         (expanded,), (changes,) = self.vision.processor.get_text_with_replacements([text], *texts)
 
         def moved(place: int) -> int:
-            return place + next((c["new_span"][1] - c["span"][1] for c in changes[::-1] if c["span"][1] <= place), 0)
+            before = bisect.bisect_right(changes, place, key=lambda change: change["span"][1])
+            return place + (changes[before - 1]["new_span"][1] - changes[before - 1]["span"][1] if before else 0)
 
         ids, labels, starts = self._label(expanded, [(moved(a), moved(b)) for a, b in spans], add_special_tokens=False)
         visuals, end = [], 0
@@ -140,6 +140,7 @@ class Encoder:
                 )
 
     def _tokenize(self, text: str, **options: bool) -> Any:
+        require_within(RECORD_CHARACTERS, "characters", len(text))
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -154,9 +155,8 @@ class Encoder:
         encoding = self._tokenize(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
         ids = np.array(encoding["input_ids"], dtype=np.int32)
         starts, ends = np.array(encoding["offset_mapping"]).reshape(-1, 2).T
-        supervised = np.zeros(len(ids), dtype=bool)
-        for start, end in spans:
-            supervised |= (ends > start) & (starts < end)
+        span_starts, span_ends = np.array([*spans, (len(text) + 1,) * 2]).T  # they ascend
+        supervised = span_starts[np.searchsorted(span_ends, starts, side="right")] < ends
         return ids, np.where(supervised, ids, IGNORED), starts
 
     def _closed(self, ids: Any) -> np.ndarray:

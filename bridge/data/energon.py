@@ -18,11 +18,12 @@ from bridge.data.cache import SAMPLED_BYTES, digest_of
 from bridge.data.documents import Documents, LeftOut, Samples, report_overlong, require_supervision
 from bridge.data.encoder import Encoder
 from bridge.data.energon_records import check_description, read_chat
-from bridge.data.media import BadRecord, needing
+from bridge.data.media import naming, needing
 from bridge.data.prepared import source_key, warn_of_omission
 from bridge.data.sample import Sample
 from bridge.data.sources import Source
 from bridge.errors import BridgeError
+from bridge.weights.config_files import read_yaml
 
 _PROOF_SAMPLES = 1000  # a split that starts with this many samples and nothing to learn is refused
 
@@ -45,14 +46,13 @@ class EnergonSplit:
         self.folder, self.config = source.files[0].parents[1], source.config
         root, shards, self.excluded = EPath(self.folder.absolute()), [], set()
         try:
-            self.description = yaml.safe_load(source.files[0].read_bytes())
-            check_description(self.description, self.config)
+            self.description = read_yaml(source.files[0])
+            with naming(source.files[0]):
+                check_description(self.description, self.config)
             with contextlib.suppress(EmptyDatasetError, AssertionError):  # it has no such split
                 splits = self.description.get("split_config")
                 meta = WebdatasetMeta.from_config(root, split_part=self.config.split, split_config=splits)
                 shards, self.excluded = meta.shards, meta.sample_excludes
-        except BadRecord as error:
-            raise BridgeError(f"{source.files[0]}: {error}") from None
         except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
             raise BridgeError(f"{self.folder} is no whole Energon set ({error}). Run `energon prepare`.") from error
         self.shards = [Path(self.folder, shard.name) for shard in shards]
@@ -93,10 +93,8 @@ class EnergonSplit:
         if f"{parts['__shard__']}/{parts['__key__']}" in self.excluded:
             raise LeftOut
         origin = f"{self.folder / parts['__shard__']}:{parts['__key__']}"
-        try:
+        with naming(origin):
             tokens = self.encoder.tokens(read_chat(parts, self.description, self.config))
-        except BadRecord as error:
-            raise BridgeError(f"{origin}: {error}") from None
         assert tokens is not None
         for what in set(tokens.omitted) - self.warned:
             warn_of_omission(what, origin)

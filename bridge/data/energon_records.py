@@ -1,6 +1,5 @@
 """Turns an Energon sample into a chat. A set's fields tell its kind, so no class that it names is loaded."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from bridge.data.config import DatasetConfig
 from bridge.data.media import BadRecord
 from bridge.data.records import Chat, Record, parse_record
+from bridge.limits import parse_json
 
 CRUDE = {"__module__": "megatron.energon", "__class__": "CrudeWebdataset"}
 # The fields that a kind needs, and those that it may have: CaptioningSample, VQASample and ChatMLWebdataset.
@@ -73,7 +73,7 @@ def _decoded(name: str, content: bytes) -> Any:
     suffix = name.rpartition(".")[2].lower()
     try:
         if suffix in ("json", "jsn"):
-            return json.loads(content)
+            return parse_json(content.decode("utf-8-sig"))
         return content.decode("utf-8-sig") if suffix in ("txt", "text", "transcript") else content
     except ValueError as error:
         raise BadRecord(f"its part {name} cannot be read ({error}). Mend the sample, or exclude it.") from None

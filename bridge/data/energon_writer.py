@@ -4,7 +4,6 @@ import contextlib
 import io
 import itertools
 import json
-import os
 import tarfile
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ import yaml
 from bridge.data.config import VISION_KEYS, DatasetConfig
 from bridge.data.corpus import held_out_index, held_out_size, validation_sources
 from bridge.data.energon_records import CRUDE
-from bridge.data.media import BadRecord, Media, needing
+from bridge.data.media import BadRecord, Media, naming, needing
 from bridge.data.records import Chat, Record, parse_record
 from bridge.data.sources import ENERGON_FOLDER, Source, find_source
 from bridge.errors import BridgeError
@@ -52,7 +51,7 @@ def write_energon(config: DatasetConfig, folder: Path, overwrite: bool) -> Count
         if not counts["train"]:
             raise BridgeError(f"{config.path} is empty: it holds no record to train on.")
         names, patterns = sorted(file.name for file in draft.iterdir()), [(each, f"{each}-") for each in _SPLITS]
-        workers = min(len(names), config.num_workers or len(os.sched_getaffinity(0)))
+        workers = min(len(names), max(1, config.worker_count()))
         with contextlib.redirect_stdout(io.StringIO()):
             BaseWebdatasetFactory.prepare_dataset(
                 draft.absolute(), names, split_parts_patterns=patterns, workers=workers
@@ -79,12 +78,10 @@ def _packed(source: Source) -> Iterator[dict[str, bytes]]:
     config = source.config
     for part in source.parts():
         for line, record in part.read():
-            try:
+            with naming(f"{part.name}:{line}"):
                 if not isinstance(chat := parse_record(record, config.type, config.columns), Chat):
                     raise BadRecord("this is not a chat, and an Energon set is made of chats alone.")
                 yield _pack(chat, config.media_folder_of(part.name))
-            except BadRecord as error:
-                raise BridgeError(f"{part.name}:{line}: {error}") from None
 
 
 def _pack(chat: Chat, folder: str) -> dict[str, bytes]:

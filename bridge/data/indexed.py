@@ -31,7 +31,7 @@ def open_indexed(source: Source, vocab_size: int) -> Documents:
 def _read_index(data: Path, index: Path, folder: Path) -> None:
     try:
         dataset = _megatron().IndexedDataset(str(data.with_suffix("")), mmap=False)
-    except (AssertionError, ValueError, IndexError, struct.error) as error:
+    except (AssertionError, ValueError, IndexError, OverflowError, struct.error) as error:
         raise BridgeError(f"{index} is damaged or not a Megatron index ({error}). Prepare the data again.") from error
     reader, size = dataset.index, data.stat().st_size
     expected = int(reader.sequence_lengths.sum(dtype=np.int64)) * reader.dtype_size

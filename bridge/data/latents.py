@@ -19,8 +19,9 @@ import pyarrow.parquet as pq
 import torch
 
 from bridge.data.clip import TEXT_LENGTH, Clip
-from bridge.data.media import BadRecord
+from bridge.data.media import BadRecord, naming
 from bridge.errors import BridgeError
+from bridge.limits import ROW_BYTES, require_within
 
 PREPARE_HINT = "Make latents from videos and captions with `bridge data prepare --output FOLDER`, and train on FOLDER."
 _TENSORS = ("vae_latent", "text_embedding")
@@ -149,7 +150,9 @@ def _describe(fit: Fit, latent: tuple[int, ...], latent_dtype: Any, text: tuple[
     latent = (latent[0], 1, *latent[1:]) if len(latent) == 3 else latent  # an image
     text = text[1:] if len(text) == 3 and text[0] == 1 else text  # a batch of one
     fit.check(latent, text)
-    return tuple(map(_Stored.of, _TENSORS, (latent, text), (latent_dtype, text_dtype)))
+    row = tuple(map(_Stored.of, _TENSORS, (latent, text), (latent_dtype, text_dtype)))
+    require_within(ROW_BYTES, "bytes", sum(stored.size for stored in row))
+    return row
 
 
 @dataclass(eq=False, slots=True)
@@ -176,12 +179,10 @@ def _read_groups(file: Path, fit: Fit) -> list[_Group]:
             kind, wanted = parquet.schema_arrow.field(name).type, "binary" if name in _CONTENTS else "list"
             if wanted not in str(kind).split("<")[0]:
                 raise BridgeError(f"{file}: the column {name} must be of type {wanted}, not {kind}. {PREPARE_HINT}")
-    rows = []
+    rows: list[tuple[_Stored, _Stored]] = []
     for latent, latent_dtype, text, text_dtype in zip(*(table[n].to_pylist() for n in _DESCRIPTIONS), strict=True):
-        try:
+        with naming(f"{file}:{len(rows) + 1}"):
             rows.append(_describe(fit, tuple(latent or ()), latent_dtype, tuple(text or ()), text_dtype))
-        except BadRecord as error:
-            raise BridgeError(f"{file}:{len(rows) + 1}: {error}") from None
     bounds = enumerate(itertools.pairwise([0, *itertools.accumulate(counts)]))
     return [_Group(file, number, start, rows[start:stop]) for number, (start, stop) in bounds if stop > start]
 

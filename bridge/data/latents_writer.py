@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from bridge.data.captions import Captioned, naming, read_captioned
+from bridge.data.captions import Captioned, read_captioned
 from bridge.data.clip import TEXT_LENGTH
 from bridge.data.clips import TEXT_KEYS
 from bridge.data.config import DatasetConfig
 from bridge.data.latents import Encoded, write_latents
-from bridge.data.media import BadRecord, Shape
+from bridge.data.media import BadRecord, Shape, naming
 from bridge.errors import BridgeError, require_at_least
 from bridge.models.pipeline import Pipeline
 from bridge.weights.output import staged
@@ -57,7 +56,7 @@ def encode_videos(
     if any(side % cell for side in config.image_size or ()):
         raise BridgeError(f"Both sides in dataset.image_size must be multiples of {cell} for this model.")
     require_at_least(cell**2, {"dataset.max_pixels": config.max_pixels})
-    workers = min(16, len(os.sched_getaffinity(0))) if config.num_workers is None else max(1, config.num_workers)
+    workers = max(1, config.worker_count())
     with staged(folder, overwrite, ["latents-[0-9]*.parquet"]) as draft:
         # The list is read twice and never kept, since it may have the files embedded.
         checked = _ahead(functools.partial(_check, config, period, cell), read_captioned(config), workers)

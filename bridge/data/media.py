@@ -2,20 +2,35 @@
 
 import contextlib
 import io
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from bridge.errors import BridgeError
+from bridge.limits import IMAGE_PIXELS, PastLimit, require_within
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpeg", ".gif")
 _ORIENTATION = 0x0112  # the EXIF tag; values above 4 swap height and width
 
+warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow warns from half of the limit on
+
 
 class BadRecord(Exception):
     """What is wrong with a record. Whoever knows its file and line adds them."""
+
+
+@contextlib.contextmanager
+def naming(origin: object) -> Iterator[None]:
+    try:
+        yield
+    except BadRecord as error:
+        raise BridgeError(f"{origin}: {error}") from None
+    except PastLimit as error:
+        raise BridgeError(f"{origin}: this record is refused, as {error}. Shorten or remove it.") from None
 
 
 @contextlib.contextmanager
@@ -71,7 +86,7 @@ class Media:
                 return _video_shape(file)
             from PIL import Image
 
-            image = Image.open(file)
+            image = _open_image(file)
             # PNG's own getexif decodes the image, and TIFF's size is upright already.
             turned = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
             height, width = image.size if turned else image.size[::-1]
@@ -83,9 +98,7 @@ class Media:
             if self.is_video_file:
                 with _open_video(file) as video:
                     return "mp4" if "mp4" in video.format.extensions else min(video.format.extensions, default="video")
-            from PIL import Image
-
-            return str(Image.open(file).format).lower()
+            return str(_open_image(file).format).lower()
 
     def frames(self, indices: Sequence[int]) -> Iterator[Any]:
         """Upright RGB images, one for each of these ascending indices."""
@@ -95,18 +108,39 @@ class Media:
             return
         for index in indices:
             with self.open(index) as file:
-                from PIL import Image
                 from transformers.image_utils import load_image
 
-                if (image := Image.open(file)).mode[0] in "IF":  # the conversion would clip it to white
+                if (image := _open_image(file)).mode[0] in "IF":  # the conversion would clip it to white
                     raise ValueError("it has more than 8 bits a channel")
                 yield load_image(image)
 
 
-def _open_video(file: BinaryIO) -> Any:
+def check_pixels(width: int, height: int) -> None:
+    require_within(IMAGE_PIXELS, "pixels", width * height)
+
+
+def _open_image(file: BinaryIO) -> Any:
+    from PIL import Image
+
+    try:
+        image = Image.open(file)
+    except Image.DecompressionBombError:
+        raise PastLimit(IMAGE_PIXELS, "pixels") from None
+    check_pixels(*image.size)
+    return image
+
+
+@contextlib.contextmanager
+def _open_video(file: BinaryIO) -> Iterator[Any]:
     import av
 
-    return av.open(file, "r", container_options={"protocol_whitelist": "file"})  # a playlist must fetch nothing
+    local = {"protocol_whitelist": "file"}  # a playlist must fetch nothing
+    bound: Any = {"max_pixels": str(IMAGE_PIXELS)}  # opening decodes a frame, and a later one may have another size
+    with av.open(file, "r", options=bound, container_options=local) as video:
+        for stream in video.streams.video[:1]:
+            check_pixels(stream.width, stream.height)
+            stream.codec_context.options = bound
+        yield video
 
 
 def _upright(frame: Any) -> Any:
@@ -127,9 +161,10 @@ def _video_shape(file: BinaryIO) -> Shape:
 
 
 def _video_frames(file: BinaryIO, indices: Sequence[int]) -> Iterator[Any]:
+    repeats = Counter(indices)
     with _open_video(file) as video:
         for index, frame in enumerate(video.decode(video=0)):
-            for _ in range(indices.count(index)):
+            for _ in range(repeats[index]):
                 yield _upright(frame)
             if index == indices[-1]:
                 return

@@ -20,7 +20,7 @@ def write_mp4(path: Path, frames: Any, fps: float) -> None:
         import av
     frames, path, content = np.asarray(frames), Path(path), io.BytesIO()
     with av.open(content, "w", format="mp4") as video:
-        stream = video.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "17"})
+        stream = video.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "17", "mbtree": "0"})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt, stream.codec_context.colorspace = "yuv420p", _BT601
         for frame in frames:

@@ -2,13 +2,13 @@
 
 import base64
 import io
-import json
 import math
 import re
 from typing import Any
 from urllib.parse import unquote
 
-from bridge.data.media import BadRecord, Media
+from bridge.data.media import BadRecord, Media, check_pixels
+from bridge.limits import parse_json
 
 KINDS = ("image", "video")
 _SOURCES = ("image", "video", "image_url", "video_url", "url", "path", "base64")
@@ -71,9 +71,9 @@ class Attachments:
 def _column(value: Any) -> list[Any]:
     if isinstance(value, str) and re.fullmatch(r"\[.*\]", value.strip(), re.DOTALL):  # a CSV cell
         try:
-            value = json.loads(value)
-        except json.JSONDecodeError as error:
-            raise BadRecord(f"a list of files must be valid JSON ({error.msg}), not {value!r:.60}.") from None
+            value = parse_json(value)
+        except ValueError as error:
+            raise BadRecord(f"a list of files must be valid JSON ({error}), not {value!r:.60}.") from None
     return value if isinstance(value, list) else [value] if value else []
 
 
@@ -82,6 +82,7 @@ def locate(value: Any) -> str | bytes:
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if hasattr(value, "getbands"):  # `datasets` decodes a hub set's images
+        check_pixels(*value.size)
         value.convert("RGB").save(buffer := io.BytesIO(), "PNG", compress_level=1)
         return buffer.getvalue()
     if not (value and isinstance(value, str | bytes)):

@@ -5,10 +5,12 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from bridge import limits
 from bridge.errors import BridgeError
 
 type Records = Iterator[tuple[int, Any]]
@@ -22,6 +24,9 @@ _FORMATS = {
 }
 KNOWN_SUFFIXES = ", ".join(_FORMATS)
 _GAP = re.compile(r"[\s,\ufeff]*")
+_BLOCK_CHARACTERS = 1 << 20
+_LONGEST_JSON_WORD = 12  # a character written as two \u escapes
+_BATCH_ROWS = 256
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
 
@@ -48,16 +53,51 @@ def read_file(file: Path, sample_by: str) -> Records:
                         f"{file} holds video latents, which are prepared already and which no language model reads. "
                         "Train on it as it is, with a video pipeline in --hf-path."
                     )
-                yield from numbered_rows(row for batch in parquet.iter_batches(256) for row in batch.to_pylist())
+                yield from _read_batches(file, parquet.schema_arrow, _parquet_batches(parquet))
             case "arrow":
                 batches = pa.ipc.open_stream(pa.input_stream(file))
-                yield from numbered_rows(row for batch in batches for row in batch.to_pylist())
+                yield from _read_batches(file, batches.schema, batches)
     except (OSError, pa.ArrowException) as error:
         raise BridgeError(f"{file} cannot be read: {error}") from error
 
 
-def numbered_rows(rows: Iterable[dict[str, Any]]) -> Records:
-    return enumerate(map(_without_nulls, rows), 1)
+def _too_large(file: Path, number: int, error: limits.PastLimit) -> BridgeError:
+    return BridgeError(
+        f"{file}:{number}: this record is refused, as {error}. Look for a missing quote, bracket or line break; "
+        "split a long text, and give a large image or video by its path."
+    )
+
+
+def _parquet_batches(parquet: Any) -> Iterator[Any]:
+    """The footer tells the mean size of a group's rows before any is unpacked."""
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        columns, rows = [group.column(index) for index in range(group.num_columns)], max(1, group.num_rows)
+        size = sum(column.total_uncompressed_size for column in columns) / rows
+        limits.require_within(limits.ROW_BYTES, "bytes", size)
+        limits.require_within(limits.RECORD_VALUES, "values", sum(column.num_values for column in columns) / rows)
+        yield from parquet.iter_batches(min(_BATCH_ROWS, int(limits.ROW_BYTES // max(1, size))), [number])
+
+
+def _read_batches(file: Path, schema: Any, batches: Iterable[Any]) -> Records:
+    number = 1
+    try:
+        types, depth = schema.types, 1
+        while types := [each.field(index).type for each in types for index in range(each.num_fields)]:
+            if (depth := depth + 1) > limits.NESTING:
+                raise limits.too_deep()
+        for batch in batches:
+            step = _BATCH_ROWS if batch.nbytes <= limits.ROW_BYTES else 1
+            for rows in (batch.slice(start, step) for start in range(0, len(batch), step)):
+                limits.require_within(limits.ROW_BYTES, "bytes", rows.nbytes)
+                yield from numbered_rows(rows.to_pylist(), number)
+                number += len(rows)
+    except limits.PastLimit as error:
+        raise _too_large(file, number, error) from None
+
+
+def numbered_rows(rows: Iterable[dict[str, Any]], first: int = 1) -> Records:
+    return enumerate(map(_without_nulls, rows), first)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -69,69 +109,117 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
-def _lines(file: Path) -> Iterator[str]:
+def _pieces(file: Path, read: Callable[[io.TextIOWrapper], str]) -> Iterator[tuple[int, str]]:
+    """The text as `read` cuts it, with the line on which each piece starts."""
     import pyarrow as pa
 
+    number = 1
     with io.TextIOWrapper(pa.input_stream(file), encoding="utf-8-sig", errors="surrogateescape") as stream:
-        for number, line in enumerate(stream, 1):
-            if ("\0" in line or not line.isascii()) and _UNDECODED.search(line):
+        while piece := read(stream):
+            if ("\0" in piece or not piece.isascii()) and (found := _UNDECODED.search(piece)):
+                number += piece.count("\n", 0, found.start())
                 raise BridgeError(
                     f"{file}:{number}: this is not UTF-8 text, or it holds a NUL byte. Save the file as UTF-8."
                 )
-            yield line
+            yield number, piece
+            number += piece.count("\n")
+
+
+def _blocks(file: Path) -> Iterator[str]:
+    return (block for _, block in _pieces(file, lambda stream: stream.read(_BLOCK_CHARACTERS)))
+
+
+def _check_length(file: Path, number: int, length: int) -> None:
+    if length > limits.RECORD_CHARACTERS:
+        raise _too_large(file, number, limits.PastLimit(limits.RECORD_CHARACTERS, "characters"))
+
+
+def read_lines(file: Path) -> Iterator[str]:
+    for number, line in _pieces(file, lambda stream: stream.readline(limits.RECORD_CHARACTERS + 1)):
+        _check_length(file, number, len(line))
+        yield line
 
 
 def _read_json(file: Path) -> Records:
     """JSON Lines, or one array. Arrow's reader would turn text into timestamps, and knows no line numbers."""
-    lines, decoder = _lines(file), json.JSONDecoder()
+    blocks, decoder = _blocks(file), json.JSONDecoder()
     text, at, number, in_array = "", 0, 1, False
 
     def advance(to: int) -> None:
         nonlocal at, number
         number, at = number + text.count("\n", at, to), to
 
-    while True:
-        advance(_GAP.match(text, at).end())  # type: ignore[union-attr]
-        if text.startswith("]" if in_array else "[", at):
-            in_array, at = not in_array, at + 1
-            continue
-        try:
-            record, end = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            # The text ends with a whole line, so only an error at its very end can be cured by reading on.
-            if error.pos == len(text) and (more := "".join(itertools.islice(lines, 1 + text.count("\n", at)))):
-                text, at = text[at:] + more, 0
+    def read_on() -> bool:
+        """Doubles what there is of a record, so that parsing it again and again takes linear time."""
+        nonlocal text, at
+        limits.check_json_size(begun := text[at:])
+        wanted = min(len(begun), limits.RECORD_CHARACTERS - len(begun))
+        if more := list(itertools.islice(blocks, 1 + wanted // _BLOCK_CHARACTERS)):
+            text, at = "".join([begun, *more]), 0
+        return bool(more)
+
+    def next_record() -> tuple[Any, int] | None:
+        nonlocal at, in_array
+        while True:
+            advance(_GAP.match(text, at).end())  # type: ignore[union-attr]
+            if text.startswith("]" if in_array else "[", at):
+                in_array, at = not in_array, at + 1
                 continue
-            if at == len(text) and not in_array:
-                return
-            near = text[max(at, error.pos - 30) : error.pos + 30]
-            cause = "the file ends too early" if error.pos == len(text) else f"{error.msg}, near {near!r}"
-            raise BridgeError(f"{file}:{number}: this is not valid JSON ({cause}). Mend or remove it.") from None
-        yield number, record
-        advance(end)
+            try:
+                return decoder.raw_decode(text, at)
+            except json.JSONDecodeError as error:
+                may_be_cut = len(text) - error.pos <= _LONGEST_JSON_WORD or error.msg.startswith("Unterminated string")
+                near = text[max(at, error.pos - 30) : error.pos + 30]
+                cause = "the file ends too early" if error.pos == len(text) else f"{error.msg}, near {near!r}"
+            if not (may_be_cut and read_on()):
+                if at == len(text) and not in_array:
+                    return None
+                raise ValueError(cause)
+
+    try:
+        while found := next_record():
+            record, end = found
+            limits.check_json_size(written := text[at:end])
+            if written.count("[") + written.count("{") > limits.NESTING:
+                limits.check_nesting(record)
+            yield number, record
+            advance(end)
+    except RecursionError:
+        raise _too_large(file, number, limits.too_deep()) from None
+    except limits.PastLimit as error:
+        raise _too_large(file, number, error) from None
+    except ValueError as error:  # also for an integer of thousands of digits
+        raise BridgeError(f"{file}:{number}: this is not valid JSON ({error}). Mend or remove it.") from None
 
 
 def _read_csv(file: Path) -> Records:
     """Every cell stays text: 007 and NA are answers like any other."""
-    csv.field_size_limit(2**31 - 1)
-    first = next((line for line in _lines(file) if line.strip()), "")
+    csv.field_size_limit(limits.RECORD_CHARACTERS)
+    first = next((line for line in read_lines(file) if line.strip()), "")
     delimiter = max(",;\t|", key=first.count)
-    rows = csv.reader(_lines(file), delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
     header: list[str] = []
-    number = 1
+    number, length = 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal length
+        for line in read_lines(file):
+            _check_length(file, number, length := length + len(line))
+            yield line
+
+    rows = csv.reader(lines(), delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
     try:
         for row in rows:
             if not "".join(row).strip():
                 pass
             elif not header:
                 header = row
-                if twice := [name for name in header if name and header.count(name) > 1]:
+                if twice := [name for name, count in Counter(header).items() if name and count > 1]:
                     raise csv.Error(f"the column {twice[0]} appears twice")
             elif len(row) != len(header):
                 raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
             else:
                 yield number, dict(zip(header, row, strict=True))
-            number = rows.line_num + 1
+            number, length = rows.line_num + 1, 0
     except csv.Error as error:
         raise BridgeError(
             f"{file}:{number}: {error}. The first row must name the columns, and a cell that holds a separator, "
@@ -143,7 +231,12 @@ def _read_text(file: Path, sample_by: str) -> Records:
     def document(numbered: tuple[int, str]) -> int:
         return {"line": numbered[0], "paragraph": numbered[1].isspace(), "document": 0}[sample_by]
 
-    for _, group in itertools.groupby(enumerate(_lines(file), 1), document):
-        numbers, lines = zip(*group, strict=True)
-        if not (text := "".join(lines)).isspace():
-            yield numbers[0], {"text": text.removesuffix("\n")}
+    pieces = _blocks(file) if sample_by == "document" else read_lines(file)
+    for _, group in itertools.groupby(enumerate(pieces, 1), document):
+        first, text = 0, ""
+        for number, piece in group:
+            first = first or number
+            text += piece  # in place, where a list of short lines would take many times their size
+            _check_length(file, first, len(text))
+        if not text.isspace():
+            yield first, {"text": text.removesuffix("\n")}

@@ -10,6 +10,7 @@ from bridge.data.media import IMAGE_SUFFIXES, BadRecord, Media
 from bridge.data.parts import Attachments, locate
 from bridge.data.sample import IGNORED
 from bridge.data.vision import Placed
+from bridge.limits import CHAT_MESSAGES, parse_json, require_within
 
 type Record = dict[str, Any]
 
@@ -141,9 +142,9 @@ def _get(record: Record, key: str, kind: type, default: Any = None) -> Any:
         raise BadRecord(f"`{key}` is missing or null. Add it; for a column of another name, set dataset.columns.")
     if kind is not str and isinstance(value, str):  # CSV cells and many hub sets hold JSON as text
         try:
-            value = json.loads(value) if value.strip() else kind()
-        except json.JSONDecodeError as error:
-            raise BadRecord(f"`{key}` must be valid JSON ({error.msg}), not {value!r:.60}.") from None
+            value = parse_json(value) if value.strip() else kind()
+        except ValueError as error:
+            raise BadRecord(f"`{key}` must be valid JSON ({error}), not {value!r:.60}.") from None
     if not isinstance(value, kind):
         expected = {"str": "a string", "list": "a list", "dict": "an object"}[kind.__name__]
         raise BadRecord(f"`{key}` must be {expected}, not {value!r:.60}.")
@@ -196,12 +197,15 @@ def _alpaca_turns(record: Record) -> list[Record]:
 
 def _chat(record: Record, turns: list[Any]) -> Chat:
     _refuse_media(record, "audio", "audios")
+    require_within(CHAT_MESSAGES, "messages", len(turns))
     attachments = Attachments(record)
     messages = [_message(_fields(turn, "a message"), attachments) for turn in turns]
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRecord("the chat has no assistant turn, so nothing to learn from. Add one, or remove the record.")
     if (system := _get(record, "system", str, "")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
+    elif system and system.strip() not in str(messages[0]["content"]):
+        raise BadRecord("`system` differs from the chat's own system turn. Join them, or remove one.")
     tools = _get(record, "tools" if "tools" in record else "functions", list, [])
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRecord("`tools` must be a list of objects.")
@@ -219,6 +223,8 @@ def _message(turn: Record, attachments: Attachments) -> Record:
         text = str(turn.pop("content", ""))
         turn["tool_calls"] = text if text.lstrip().startswith("[") else f"[{text}]"
     if "function_call" in turn:
+        if turn.get("tool_calls"):
+            raise BadRecord("a turn has both `function_call` and `tool_calls`. List every call in `tool_calls`.")
         turn["tool_calls"] = [turn.pop("function_call")]
     calls = [_tool_call(_fields(call, "a tool call")) for call in _get(turn, "tool_calls", list, [])]
     turn.pop("tool_calls", None)  # templates ask whether the key is there

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.data.config import DatasetConfig
+from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from bridge.data.readers import KNOWN_SUFFIXES, Records, file_format, numbered_rows, read_file
 from bridge.errors import BridgeError
 from bridge.models.hub import is_hub_id
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 ENERGON_FOLDER = ".nv-meta"
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_success", re.IGNORECASE)
+_UNREAD_DATA = {".xz", ".zstd", ".zip", ".7z", ".rar", ".tar", ".tgz", ".gz", ".bz2", ".zst", ".lz4"}
+_UNREAD_DATA |= {".xlsx", ".xls", ".ods", ".feather", ".avro", ".orc", ".pq"}
 _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
@@ -83,7 +86,9 @@ def find_source(path: str, config: DatasetConfig) -> Source:
             raise BridgeError(f"{path} is an Energon set, but dataset.type is {config.type}. Remove that key.")
         idle = ("subset", "revision", "streaming", "media_folder", "attend_across_documents")
         config.refuse(f"on {path}, which is an Energon set", *idle)
-        return Source(path, replace(config, type="energon"), [meta / "dataset.yaml"])
+        if not (description := meta / "dataset.yaml").is_file():
+            raise BridgeError(f"{path} is no whole Energon set ({description} is missing). Run `energon prepare`.")
+        return Source(path, replace(config, type="energon"), [description])
     if config.type == "energon":
         raise BridgeError(
             f"{path} is not a folder that holds {ENERGON_FOLDER}. Make an Energon set with `energon prepare` or "
@@ -125,7 +130,15 @@ def _find_files(path: str) -> list[Path]:
             f"{path} holds no file that ends with {KNOWN_SUFFIXES}. "
             "Name .bin/.idx files by their prefix, or several of them in dataset.blend."
         )
-    if others := [file for file in found if not file_format(file)]:
+    others = [
+        file for file in found if not (file_format(file) or file.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+    ]
+    if unread := [file for file in others if file.suffix.lower() in _UNREAD_DATA]:
+        raise BridgeError(
+            f"{unread[0]} looks like data, but its format is not read. Unpack or convert it to one of "
+            f"{KNOWN_SUFFIXES}, or choose the other files with a glob, such as '*{files[0].suffix}'."
+        )
+    if others:
         logger.warning("Left out %d files of unknown format, such as %s.", len(others), others[0])
     if local.is_dir():
         _refuse_mixed_splits(local, files)

@@ -1,10 +1,10 @@
 """A model's tokenizer, with the user's chat template."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from bridge.errors import BridgeError
+from bridge.weights.config_files import read_json, read_text
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenization_*.py")
@@ -16,8 +16,8 @@ def read_chat_template(value: str) -> str:
     if "{{" in value or "{%" in value:
         return value
     try:
-        return Path(value).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        return read_text(Path(value).expanduser())
+    except (OSError, ValueError) as error:
         raise BridgeError(f"dataset.chat_template must be a Jinja template or a file with one: {error}") from error
 
 
@@ -42,7 +42,7 @@ def load_tokenizer(folder: Path, chat_template: str | None = None, trust_remote_
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if (processors := folder / "chat_template.json").exists():  # the one that knows images
-            tokenizer.chat_template = json.loads(processors.read_bytes())["chat_template"]
+            tokenizer.chat_template = read_json(processors)["chat_template"]
     except (OSError, ValueError, ImportError, KeyError) as error:
         raise BridgeError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
     if chat_template is not None:

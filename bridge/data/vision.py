@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 import math
 import threading
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from bridge.data.config import VISION_KEYS, DatasetConfig
 from bridge.data.media import BadRecord, Media, Shape, needing
 from bridge.data.sample import Visual
 from bridge.errors import BridgeError, require_at_least
+from bridge.limits import VIDEO_PIXELS
+from bridge.weights.config_files import read_json
 
 _PLACEHOLDER_KEYS = ("image_token_id", "image_token_index", "video_token_id")
 _LOADING = threading.Lock()
@@ -44,7 +45,7 @@ class Vision:
     def of(cls, config: DatasetConfig, folder: Path, trust_remote_code: bool) -> "Vision | None":
         """None for a model that reads text alone."""
         file = folder / "config.json"
-        model = json.loads(file.read_bytes()) if file.exists() else {}
+        model = read_json(file) if file.exists() else {}
         if model.get("vision_config") is None:
             config.refuse("on a model without a vision_config", *VISION_KEYS, "media_folder")
             return None
@@ -112,6 +113,11 @@ class Vision:
         if media.kind == "video" and self.max_pixels:  # some processors bound a frame, and others the whole video
             scale = min(1.0, math.sqrt(self.max_pixels / (height * width)))
             height, width = (max(1, int(side * scale / self._cell)) * self._cell for side in (height, width))
+        if len(indices) * height * width > VIDEO_PIXELS:
+            raise BadRecord(
+                f"its {len(indices):,} frames of {height} by {width} are past the limit of {VIDEO_PIXELS:,} pixels. "
+                "Lower dataset.max_pixels, dataset.video_fps or dataset.max_num_frames."
+            )
         return shape._replace(height=height, width=width), tuple(indices.tolist())
 
     def layout(self, media: Media) -> Layout:

@@ -33,10 +33,7 @@ def read_batches(index: int, part: Part, skip: int = 0, size: int = BATCH_RECORD
 
 
 def encode_batches(encoder: Encoder, batches: Iterator[Batch]) -> Generator[Encoded]:
-    count = encoder.config.num_workers
-    if count is None:
-        count = min(16, len(os.sched_getaffinity(0)))
-    spent = 0.0
+    count, spent = encoder.config.worker_count(), 0.0
     for index, batch in enumerate(batches):
         start = time.monotonic()
         encoded = encoder.encode(batch)

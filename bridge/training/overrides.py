@@ -12,8 +12,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bridge.errors import BridgeError, did_you_mean
+from bridge.limits import PastLimit, check_model_sizes
 from bridge.peft import LoRA
 from bridge.training.config import Config
+from bridge.weights.config_files import check_yaml, read_yaml
 
 # Other names for a value that is stored once.
 ALIASES = {
@@ -51,6 +53,10 @@ def set_key(config: Config, key: str, value: Any) -> None:
         entries = getattr(getattr(config, sections[0]), sections[1])
         for section in sections[2:]:
             entries = entries.setdefault(section, {})
+        try:
+            check_model_sizes({name: value})
+        except PastLimit as error:
+            raise BridgeError(f"{key} is refused: {error}. Lower it.") from None
         entries[name] = value
         return
     if key == "peft" and value is None:
@@ -93,19 +99,16 @@ def apply_override(config: Config, override: str) -> None:
     value: Any = None if text in ("null", "None") else text
     if value is not None and not _is_text(key):
         try:
+            check_yaml(text)
             value = _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
-        except (yaml.YAMLError, OmegaConfBaseException):
-            raise BridgeError(f"The value of {key} cannot be read: {text!r}. Write a list as [a,b].") from None
+        except (PastLimit, yaml.YAMLError, OmegaConfBaseException):
+            raise BridgeError(f"The value of {key} cannot be read: {text!r:.200}. Write a list as [a,b].") from None
     for leaf, leaf_value in leaves({key: value}):
         set_key(config, leaf, leaf_value)
 
 
 def apply_yaml(config: Config, path: Path) -> None:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            values = _plain(OmegaConf.load(file))
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise BridgeError(f"{path} cannot be read as YAML: {error}") from None
+    values = read_yaml(path)
     if not isinstance(values, dict):
         raise BridgeError(f"{path} should hold sections of settings, such as `train: {{train_iters: 10}}`.")
     for key, value in leaves(values):

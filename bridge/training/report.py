@@ -1,12 +1,13 @@
 """Drawing the metrics of runs."""
 
 import itertools
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bridge.data.readers import read_lines
 from bridge.errors import BridgeError
+from bridge.limits import parse_json
 
 _PANELS = {"loss": "Loss", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens/s"}
 
@@ -15,9 +16,9 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     if not (path := run / "metrics.jsonl" if run.is_dir() else run).is_file():
         raise BridgeError(f"{path} does not exist. Name the folder of a run that has logged a step.")
     records = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(keepends=True), start=1):
+    for number, line in enumerate(read_lines(path), start=1):
         try:
-            record = json.loads(line)
+            record = parse_json(line)
             records.append({name: record[name] for name in ("split", "iteration", *_PANELS)})
         except (ValueError, KeyError, TypeError):
             if line.strip() and line.endswith("\n"):  # a live run's last line may still be on its way

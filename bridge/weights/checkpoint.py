@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from bridge.errors import BridgeError
+from bridge.weights.config_files import read_json
 from bridge.weights.files import as_bytes
-from bridge.weights.hf_files import read_json
 from bridge.weights.lazy import Box, Store, windows
 from bridge.weights.megatron_files import STATE_TRACKER, TEXT_TRACKER, read_megatron_files
 from bridge.weights.output import replace_file, write_files
@@ -83,7 +83,7 @@ def check_padding(iteration: Path, store: Store, table: Table) -> None:
             f"{store[key].origin} has {stored} rows, which is not the config's vocabulary of {size} with padding. "
             "Use a config with the vocab_size that it was trained with."
         )
-    logging.getLogger("bridge").warning(f"Took the last {stored - size} of {stored} vocabulary rows for padding.")
+    logging.getLogger(__name__).warning(f"Took the last {stored - size} of {stored} vocabulary rows for padding.")
 
 
 def write_description(

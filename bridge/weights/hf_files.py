@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from bridge.errors import BridgeError
+from bridge.weights.config_files import read_json, refuse_lfs_pointer
 from bridge.weights.files import (
     FileTensor,
     as_bytes,
@@ -35,23 +36,6 @@ _DTYPES = {
     "U8": torch.uint8,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            raise BridgeError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        refuse_lfs_pointer(path)
-        raise BridgeError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise BridgeError(f"{path} should hold a JSON object.")
-    return content
 
 
 def file_in(folder: Path, name: str, listed_by: Path) -> Path:

@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 import torch
 
 from bridge.errors import BridgeError
+from bridge.limits import METADATA_BYTES, require_within
+from bridge.weights.config_files import refuse_lfs_pointer
 from bridge.weights.files import THREADS, FileTensor, byte_progress, in_threads, index_archive, scratch, start_writeback
-from bridge.weights.hf_files import file_in, refuse_lfs_pointer
+from bridge.weights.hf_files import file_in
 from bridge.weights.lazy import WINDOW_BYTES, Box, LazyTensor, Piece, Shape, Store, windows
 from bridge.weights.table import Table
 
@@ -41,7 +43,8 @@ def find_iteration(folder: Path) -> Path | None:
         return folder
     if not (tracker := folder / TEXT_TRACKER).is_file():
         return next(reversed(iterations_in(folder).values()), None)
-    text = tracker.read_text(encoding="utf-8-sig").strip()
+    with tracker.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(64).strip()
     if text != "release" and not text.isdecimal():
         raise BridgeError(f"{tracker} should hold an iteration's number or `release`, not {text[:40]!r}.")
     iteration = folder / (text if text == "release" else iteration_name(int(text)))
@@ -78,6 +81,7 @@ def read_megatron_files(folder: Path) -> Store:
     index = folder / ".metadata"
     refuse_lfs_pointer(index)
     try:
+        require_within(METADATA_BYTES, "bytes", index.stat().st_size)
         with index.open("rb") as file:
             metadata = _MetadataUnpickler(file).load().state
         places = {
@@ -89,8 +93,9 @@ def read_megatron_files(folder: Path) -> Store:
             for where, place in metadata["storage_data"].items()
         }
         tensors = {key: entry.state for key, entry in metadata["state_dict_metadata"].items() if entry.state}
-    except (pickle.UnpicklingError, EOFError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise BridgeError(f"{index} is not the metadata of a torch_dist checkpoint: {error}.") from None
+    except Exception as error:  # a damaged pickle can fail in any way, and claim more memory than there is
+        cause = str(error) or type(error).__name__
+        raise BridgeError(f"{index} is not the metadata of a torch_dist checkpoint: {cause}.") from None
     paths = {name: file_in(folder, name, index) for name in {place[0] for place in places.values()}}
     sizes = {name: path.stat().st_size for name, path in paths.items()}
     for (key, _), (name, offset, length) in places.items():

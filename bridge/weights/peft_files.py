@@ -11,7 +11,8 @@ import torch
 
 from bridge.errors import BridgeError
 from bridge.weights.adapter import Adapter, LoraSettings, Pair, candidates
-from bridge.weights.hf_files import SafetensorsWriter, read_hf_files, read_json
+from bridge.weights.config_files import read_json
+from bridge.weights.hf_files import SafetensorsWriter, read_hf_files
 from bridge.weights.lazy import LazyTensor, Store
 from bridge.weights.table import Part, Rule, Table
 

@@ -177,3 +177,12 @@ def test_chat_data_needs_a_tokenizer_and_a_template(bare):
         bare.add_tokenizer(template=None).open(path)
     with pytest.raises(BridgeError, match=r"dataset.chat_template must be .*missing.jinja"):
         bare.open(path, chat_template="missing.jinja")
+
+
+@pytest.mark.parametrize(("role", "place"), [("system", 0), ("system", 2), ("tool", 2)])
+def test_a_template_that_drops_a_turn_is_refused(space, role, place):
+    messages = chat("a", "b", "c", "d")["messages"]
+    messages.insert(place, {"role": role, "content": "lost"})
+    template = TEMPLATE.replace("in messages", f"in messages if m.role != '{role}'")
+    with pytest.raises(BridgeError, match=f"leaves out message {place + 1}, a {role} turn"):
+        space.open(space.write([{"messages": messages}]), chat_template=template)

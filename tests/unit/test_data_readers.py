@@ -123,6 +123,8 @@ BAD_RECORDS = [
     (chat([{"type": "image", "image": "a.png"}], "b"), "only text"),
     ({"messages": [{"role": "narrator", "content": "a"}]}, "not 'narrator'"),
     ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
+    ({"system": "x", "messages": [{"role": "system", "content": "y"}, *chat("a", "b")["messages"]]}, "differs"),
+    ({"messages": [{"role": "assistant", "function_call": {"name": "f"}, "tool_calls": [{"name": "g"}]}]}, "has both"),
     ({"instruction": "a", "response": "b"}, "`output` is missing"),
     ({"prompt": "a", "completion": ""}, "`completion` is empty"),
     ({"text": "a"}, "cannot share a source"),
@@ -180,6 +182,9 @@ def test_folders_and_globs(bare):
     assert firsts("set/**") == [1, 0, 2, 4]
     with pytest.raises(BridgeError, match="does not exist"):
         firsts("set/*.csv")
+    bare.write("", "set/d.jsonl.xz")
+    with pytest.raises(BridgeError, match=r"d.jsonl.xz looks like data"):
+        firsts("set/**")
 
 
 @pytest.mark.parametrize("streaming", [False, True])
