@@ -44,7 +44,8 @@ def measure_startup(work: Workload) -> list[Line]:
 
 def _write_inputs(work: Workload, folder: Path) -> tuple[str, str]:
     model = open_model(dataclasses.replace(work, config=work.config | {"dtype": "bfloat16"}), folder / "model")
-    write_hf_files(folder / "model", {name: value.to(torch.bfloat16) for name, value in hf_weights(model).items()})
+    weights = {name: dataclasses.replace(value, dtype=torch.bfloat16) for name, value in hf_weights(model).items()}
+    write_hf_files(folder / "model", weights)
     rows = (json.dumps(token_row(sample)) + "\n" for batch in batches_of(work, model) for sample in batch)
     (folder / "chats.jsonl").write_text("".join(rows))
     return str(folder / "model"), str(folder / "chats.jsonl")
