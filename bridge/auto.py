@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from bridge.errors import BridgeError
 from bridge.models import conversion
 from bridge.models.built import Built
 from bridge.models.config import ModelConfig
@@ -17,6 +18,7 @@ from bridge.models.hf_config import HfConfig
 from bridge.models.pretrained import Pretrained
 from bridge.runtime import world
 from bridge.runtime.megatron import import_quietly
+from bridge.weights.table import CARRIED_PREFIX
 
 if TYPE_CHECKING:
     from bridge.models.provider import Provider
@@ -53,7 +55,7 @@ class AutoBridge:
         import_quietly()
         from bridge.models.provider import create_provider
 
-        source = self._source.with_weights_of(hf_path) if hf_path else self._source
+        source = self._source.with_weights_of(hf_path) if hf_path else dataclasses.replace(self._source)
         dtype = self._dtype or source.config.parsed.dtype or torch.float32
         return create_provider(source, ModelConfig(load_weights=load_weights), params_dtype=dtype)
 
@@ -78,7 +80,14 @@ class AutoBridge:
         """Overwrite a built model's weights. If it has an optimizer, call its `reload_model_params` next."""
         built = Built(model)
         source = built.source.with_weights_of(path) if (path := hf_path or self._source.path) else self._source
-        built.load(world.first_rank_first(source.weights))
+        weights = world.first_rank_first(source.weights)
+        if unmatched := [
+            key for key in weights.keys() ^ built.source.table.megatron_shapes if CARRIED_PREFIX not in key
+        ]:
+            raise BridgeError(
+                f"Only one of {source.path} and this model has {min(unmatched)}. Build the model from it."
+            )
+        built.load(weights)
         return model
 
     def export_hf_weights(

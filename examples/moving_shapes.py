@@ -22,7 +22,7 @@ from bridge.runtime.megatron import import_quietly
 COLOURS = {"red": (1, -1, -1), "green": (-1, 1, -1), "blue": (-1, -0.3, 1)}
 MOVES = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 WORDS = [*COLOURS, "square", "disc", *MOVES]
-FRAMES, SIDE, RADIUS = 8, 24, 4
+FRAMES, SIDE, RADIUS = 8, 16, 3
 PROMPTS = ["red square right", "green disc up", "blue square down"]
 RUNS = {"dense": None, "sparse": 0.8}
 
@@ -44,7 +44,7 @@ class PixelPipeline(Pipeline):
 
 def clip(random):
     colour, shape, move = (str(random.choice(list(words))) for words in (COLOURS, ("square", "disc"), MOVES))
-    centres = SIDE // 2 + random.integers(-3, 4, size=2) + np.outer(np.arange(FRAMES) - FRAMES // 2, MOVES[move])
+    centres = SIDE // 2 + random.integers(-1, 2, size=2) + np.outer(np.arange(FRAMES) - FRAMES // 2, MOVES[move])
     offsets = np.indices((SIDE, SIDE)) + 0.5 - centres[:, :, None, None]
     inside = np.linalg.norm(offsets, np.inf if shape == "square" else 2, axis=1) <= RADIUS
     video, caption = np.where(inside, np.reshape(COLOURS[colour], (3, 1, 1, 1)), -1), f"{colour} {shape} {move}"
@@ -56,7 +56,7 @@ def make_inputs(folder):
     transformer |= {"num_layers": 3, "num_attention_heads": 2, "attention_head_dim": 32, "ffn_dim": 192}
     transformer |= {"in_channels": 3, "out_channels": 3, "text_dim": len(WORDS), "cross_attn_norm": True}
     transformer |= {"qk_norm": "rms_norm_across_heads"}
-    for part, config in (("transformer", transformer), ("vae", {"latents_mean": [-0.9] * 3, "latents_std": [0.4] * 3})):
+    for part, config in (("transformer", transformer), ("vae", {"latents_mean": [-1] * 3, "latents_std": [1] * 3})):
         (folder / "model" / part).mkdir(parents=True, exist_ok=True)
         (folder / "model" / part / "config.json").write_text(json.dumps(config))
     random = np.random.default_rng(0)
@@ -71,6 +71,7 @@ def train(folder, name, steps):
     )
     config.train.train_iters, config.train.global_batch_size, config.train.micro_batch_size = steps, 4, 4
     config.train.eval_interval, config.optimizer.lr, config.optimizer.weight_decay = max(1, steps // 10), 4e-3, 0.0
+    config.diffusion.flow_shift = 6.0  # so simple a picture is settled at high noise
     config.checkpoint.save, config.logger.log_interval = str(folder / name), 50
     pretrain(config)
     return config
@@ -87,18 +88,20 @@ def sample(config):
     provider = provider_for(config, pipeline)
     passes = Passes(config, provider, provider.provide_distributed_model(wrap_with_ddp=False))
     size = {"height": SIDE, "width": SIDE, "num_frames": FRAMES, "num_inference_steps": 20, "guidance_scale": 2.0}
-    sampler = VideoSampler(pipeline, PROMPTS, dataclasses.replace(config.sampling, **size), config.rng.seed)
+    sampler = VideoSampler(
+        pipeline, PROMPTS, dataclasses.replace(config.sampling, flow_shift=6.0, **size), config.rng.seed
+    )
     return torch.stack([sampler.sample(passes, number) for number in range(len(PROMPTS))])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=4000)
     args = parser.parse_args()
     import_quietly()
     make_inputs(args.folder)
-    figure = Figure(figsize=(13, 2.6), layout="constrained")
+    figure = Figure(figsize=(13, 2.2), layout="constrained")
     curves, *sheets = figure.subplots(1, 3, width_ratios=[2, 3, 3])
     for sheet, name in zip(sheets, RUNS, strict=True):
         videos = sample(train(args.folder, name, args.steps))

@@ -13,7 +13,8 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("model", help="a run's folder, one iteration of it, a pipeline's folder or a hub id")
     parser.add_argument("--prompt", required=True)
     parser.add_argument("--output", type=Path, required=True, metavar="FILE.mp4")
-    parser.add_argument("--pipeline", help="where the VAE, the text encoder and a LoRA run's base are, if they moved")
+    parser.add_argument("--pipeline", help="take the VAE, the text encoder and the scheduler from this one")
+    parser.add_argument("--base", help="where a LoRA run's base is, if it has moved")
     parser.add_argument("--ema", action="store_true", help="use the moving average of the weights")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     add_config_options(parser, [])
@@ -26,7 +27,13 @@ def _generate(args: argparse.Namespace) -> None:
     config = config_from(args)
     from bridge.training.generation import generate
 
-    options = {"pipeline": args.pipeline, "averaged": args.ema, "overwrite": args.overwrite, "nproc": args.nproc}
+    options = {
+        "pipeline": args.pipeline,
+        "base": args.base,
+        "averaged": args.ema,
+        "overwrite": args.overwrite,
+        "nproc": args.nproc,
+    }
     generate(config, args.prompt, args.output.expanduser(), **options)
     if os.environ.get("RANK", "0") == "0":
         print(f"Wrote {args.output}.")

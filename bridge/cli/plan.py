@@ -31,9 +31,10 @@ def _plan(args: argparse.Namespace) -> None:
     config = config_from(args, args.recipe)
     from bridge.preflight.hardware import GPUS
     from bridge.preflight.plan import Planner, chosen_in
+    from bridge.training.api import resolved
 
     require_choice("--gpu", args.gpu, list(GPUS))
-    planner = Planner(config, args.gpus, GPUS[args.gpu])
+    planner = Planner(resolved(config), args.gpus, GPUS[args.gpu])
     plans = planner.rank(chosen_in(config_from(args, "bridge.preflight.plan:blank")))
     if not args.json:
         _print_table(planner, plans)

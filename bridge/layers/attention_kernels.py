@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from bridge.layers import attention_cpu
 from bridge.layers.self_check import check_on_gpu
 from bridge.runtime.device import upload
 
@@ -133,6 +134,8 @@ def _block_forward(inputs: Sequence[torch.Tensor], causal: bool, scale: float) -
 
 
 def _block_backward(tensors: Sequence[torch.Tensor], causal: bool, scale: float) -> Sequence[torch.Tensor]:
+    if tensors[0].is_cpu and tensors[0].dtype == torch.bfloat16 and min(x.shape[2] for x in tensors[1:3]) >= 96:
+        return attention_cpu.backward(tensors, causal, scale)
     if tensors[0].is_cpu:
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=scale)
     *inputs, output, lse = tensors

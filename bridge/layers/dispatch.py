@@ -52,15 +52,21 @@ class _Dispatcher(MoETokenDispatcher):
     def dispatch_preprocess(
         self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        counts = tensor_parallel.gather_from_sequence_parallel_region(chosen.sum(0), group=self.tp_ep_group)
-        counts = counts.cpu().view(self.ep_size, self.tp_size, self.ep_size, -1)  # from (EP, TP), to (EP, expert)
-        self.counts = counts[:, :, self.ep_rank].transpose(0, 1)
-        self.sent = counts[self.ep_rank, self.tp_rank].sum(1).tolist()
-        self.received, self.gathered = self.counts[self.tp_rank].sum(1).tolist(), self.counts.sum((1, 2)).tolist()
+        self._count(chosen)
         experts = chosen.byte().topk(self.config.moe_router_topk).indices
         self.shape, self.outward = hidden.shape, _Sorting(experts)
         rows = _Move.apply(hidden.flatten(0, 1), self.outward, False)
         return rows, weights.gather(1, experts).flatten().index_select(0, self.outward.order)
+
+    def _count(self, chosen: torch.Tensor) -> None:
+        counts = tensor_parallel.gather_from_sequence_parallel_region(chosen.sum(0), group=self.tp_ep_group)
+        if self.tp_ep_group.size() == 1:  # nothing is sent, so the host need not wait for the counts
+            self.counts, self.sent, self.received, self.gathered = counts[None, None], None, None, None
+            return
+        counts = counts.cpu().view(self.ep_size, self.tp_size, self.ep_size, -1)  # from (EP, TP), to (EP, expert)
+        self.counts = counts[:, :, self.ep_rank].transpose(0, 1)
+        self.sent = counts[self.ep_rank, self.tp_rank].sum(1).tolist()
+        self.received, self.gathered = self.counts[self.tp_rank].sum(1).tolist(), self.counts.sum((1, 2)).tolist()
 
     def token_dispatch(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         return [tensor_parallel.all_to_all(self.ep_group, tensor, self.received, self.sent) for tensor in tensors]

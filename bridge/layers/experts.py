@@ -1,7 +1,6 @@
 """Routed experts as grouped matrix products, for Megatron-Core's MoE layer."""
 
 import functools
-import itertools
 from typing import Any
 
 import torch
@@ -18,12 +17,17 @@ from bridge.runtime.device import current_device, upload
 class Groups:
     """How many consecutive rows each expert has. They cover all rows, as the kernel leaves any others unwritten."""
 
-    def __init__(self, sizes: list[int]) -> None:
-        self.sizes = sizes
+    def __init__(self, counts: torch.Tensor) -> None:
+        self._counts = counts  # on the host or on the device
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return self._counts.tolist()
 
     @functools.cached_property
     def ends(self) -> torch.Tensor:
-        return upload(torch.tensor(list(itertools.accumulate(self.sizes)), dtype=torch.int32))
+        ends = self._counts.cumsum(0, dtype=torch.int32)
+        return upload(ends) if ends.is_cpu else ends
 
 
 def _has_kernel(rows: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -69,7 +73,7 @@ class _GroupedProduct(torch.autograd.Function):
 
 @functools.cache
 def _check_gpu_kernel() -> None:
-    groups = Groups([0, 37, 1, 0, 150, 0])
+    groups = Groups(torch.tensor([0, 37, 1, 0, 150, 0]))
     kernel = lambda rows, weight: _GroupedProduct.apply(rows, weight, groups)  # noqa: E731
     check_on_gpu("grouped product", kernel, [(188, 72), (6, 40, 72)], torch.bfloat16)
 
@@ -133,7 +137,7 @@ class GroupedExperts(MegatronModule):
         self.linear_fc2 = GroupedLinear(config, pg_collection, (num_local_experts, hidden, inner), 2)
 
     def forward(self, rows: torch.Tensor, counts: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, None]:
-        groups, weights = Groups(counts.tolist()), weights[:, None]
+        groups, weights = Groups(counts), weights[:, None]
         if self.config.moe_apply_probs_on_input:
             inner = swiglu(self.linear_fc1((rows * weights).to(rows.dtype), groups))
         else:

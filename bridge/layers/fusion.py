@@ -7,6 +7,10 @@ from typing import Any
 import torch
 
 
+def is_compiled(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
 def fused[F: Callable[..., Any]](function: F) -> F:
     """Compiled on a GPU, once for all token counts (the first axis). Eager on CPU, which then needs no compiler."""
 
@@ -18,7 +22,7 @@ def fused[F: Callable[..., Any]](function: F) -> F:
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
-        if not args[0].is_cuda or len(args[0]) < 2:  # the compiler would specialise on 0 and 1
+        if not is_compiled(args[0]) or len(args[0]) < 2:  # the compiler would specialise on 0 and 1
             return function(*args)
         for tensor in filter(torch.is_tensor, args):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -30,7 +34,7 @@ def fused[F: Callable[..., Any]](function: F) -> F:
 @fused
 def _swiglu(gate_and_up: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
-    product = torch.nn.functional.silu(gate) * up
+    product = torch.nn.functional.silu(gate).mul_(up)
     return product if weights is None else (product * weights).to(product.dtype)
 
 
@@ -52,13 +56,13 @@ class _CpuSwiGLU(torch.autograd.Function):
             weights_gradient = (activated * up * gradient).sum(-1, keepdim=True, dtype=weights.dtype)
             gradient = (gradient * weights).to(gradient.dtype)
         torch.mul(gradient, activated, out=to_up)
-        torch.ops.aten.silu_backward(gradient * up, gate, grad_input=to_gate)
+        torch.ops.aten.silu_backward(torch.mul(gradient, up, out=activated), gate, grad_input=to_gate)
         return result, weights_gradient
 
 
 def swiglu(gate_and_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """`weights` has one factor for each row."""
-    return (_CpuSwiGLU.apply if gate_and_up.is_cpu else _swiglu)(gate_and_up, weights)
+    return (_swiglu if is_compiled(gate_and_up) else _CpuSwiGLU.apply)(gate_and_up, weights)
 
 
 class _CpuRMSNorm(torch.autograd.Function):

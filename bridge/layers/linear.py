@@ -41,7 +41,8 @@ def _gather_rows(rows: torch.Tensor, group: Any) -> tuple[torch.Tensor, Any]:
 class _Linear(torch.autograd.Function):
     """Each of the backward pass's two transfers hides behind one of its two products.
 
-    A low-rank term, `reduced @ expansion.T`, is added within the product.
+    A low-rank term, `reduced @ expansion.T`, is added within the product. If `reduction` stands in for `reduced`, as
+    the matrix that makes it from the inputs, their gradient takes that term within its product too.
     """
 
     @staticmethod
@@ -55,9 +56,13 @@ class _Linear(torch.autograd.Function):
         in_fp8: bool = False,
         reduced: torch.Tensor | None = None,
         expansion: torch.Tensor | None = None,
+        reduction: torch.Tensor | None = None,
     ) -> torch.Tensor:
         ctx.weight, ctx.group, ctx.gathers, ctx.in_fp8, ctx.shape = weight, group, gathers, in_fp8, inputs.shape
-        ctx.save_for_backward(inputs if weight.requires_grad else None, reduced, expansion)
+        if reduction is not None:
+            reduced = inputs @ reduction.T
+        is_needed = weight.requires_grad or reduction is not None
+        ctx.save_for_backward(inputs if is_needed else None, reduced, expansion, reduction)
         if gathers:
             inputs, transfer = _gather_rows(inputs, group)
             transfer.wait()
@@ -72,12 +77,13 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (inputs, reduced, expansion), weight, group = ctx.saved_tensors, ctx.weight, ctx.group
+        (inputs, reduced, expansion, reduction), weight, group = ctx.saved_tensors, ctx.weight, ctx.group
         wants_input, trains_weight, trains_bias, *_ = ctx.needs_input_grad
-        results: list[Any] = [None] * 8
+        results: list[Any] = [None] * 9
         transfer, rows = None, gradient.flatten(0, -2)
         if ctx.gathers and trains_weight:
             inputs, transfer = _gather_rows(inputs, group)
+        to_reduced = None if reduced is None else rows @ expansion
         narrow = fp8.quantise(rows, fp8.GRADIENTS) if ctx.in_fp8 else None
         if wants_input:
             product = (
@@ -85,6 +91,8 @@ class _Linear(torch.autograd.Function):
                 if narrow
                 else rows @ weight.flatten(1)
             )
+            if to_reduced is not None and reduction is not None:
+                product.addmm_(to_reduced, reduction)
             results[0] = product.unflatten(0, gradient.shape[:-1])
         if transfer:
             transfer.wait()
@@ -102,14 +110,18 @@ class _Linear(torch.autograd.Function):
             results[1] = reported(weight, total)
         if trains_bias:
             results[2] = rows.sum(0)
-        if reduced is not None:
-            results[6:] = (rows @ expansion).view_as(reduced), rows.T @ reduced.flatten(0, -2)
+        if to_reduced is not None:
+            results[7] = rows.T @ reduced.flatten(0, -2)
+            if reduction is None:
+                results[6] = to_reduced.view_as(reduced)
+            else:
+                results[8] = to_reduced.T @ inputs.flatten(0, -2)
         if transfer:
             transfer.wait()
         return tuple(results[: len(ctx.needs_input_grad)])
 
 
-def _low_rank(linear: Any, inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _low_rank(linear: Any, inputs: torch.Tensor) -> tuple[Any, ...]:
     return linear.adapter(inputs) if hasattr(linear, "adapter") else ()
 
 

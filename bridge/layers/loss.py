@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.utils import ensure_params_ready
 
-from bridge.layers.fusion import fused
+from bridge.layers.fusion import fused, is_compiled
 from bridge.layers.linear import add_weight_gradient, gradient_total, reported
 
 CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**27}
@@ -25,8 +25,13 @@ def _summarise(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 @fused
 def _to_gradient(logits: torch.Tensor, targets: torch.Tensor, lse: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    return logits.copy_(((logits.float() - lse[:, None]).exp_() - is_target.float()) * weights[:, None])
+    probabilities, targets = (logits.float() - lse[:, None]).exp_(), targets[:, None]
+    if is_compiled(logits):
+        probabilities -= (torch.arange(logits.shape[1], device=logits.device) == targets).float()
+    else:  # where that would be three more passes
+        held = (targets >= 0) & (targets < logits.shape[1])
+        probabilities.scatter_add_(1, targets * held, -held.float())
+    return logits.copy_(probabilities.mul_(weights[:, None]))
 
 
 def _by_rows(function: Callable[..., torch.Tensor], logits: torch.Tensor, *rest: torch.Tensor) -> list[torch.Tensor]:

@@ -104,7 +104,7 @@ class Built:
             writer = SafetensorsWriter(folder / self.source.body, view, self.source.stem)
             for name, tensor in tqdm(tensors, label, len(view), disable=not label):
                 writer.write(name, 0, tensor)
-            self.source.complete_export(folder, assets or self.source.assets(self.dtype))
+            self.source.complete_export(folder, assets or self.source.assets(self.dtype), output)
 
         _write_on_first_rank(tensors, write, output, overwrite, self.source.owned)
 

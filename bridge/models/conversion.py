@@ -93,6 +93,7 @@ def export_checkpoint(
     dtype: str | torch.dtype | None = None,
     overwrite: bool = False,
     averaged: bool = False,
+    label: str | None = "Exporting",
 ) -> None:
     """`given` supplies the config and tokenizer, or for a LoRA checkpoint the base that its adapter is merged into."""
     output, dtype, iteration = Path(hf_path).expanduser(), parse_dtype(dtype), _iteration_at(megatron_path)
@@ -112,8 +113,8 @@ def export_checkpoint(
     if given or "adapter" in manifest:  # the config may then speak of other weights
         dtype = max(hf.values(), key=lambda tensor: tensor.nbytes).dtype
     with staged(output, overwrite, model.owned) as folder:
-        write_hf_files(folder / model.body, hf, "Exporting", model.stem)
-        model.complete_export(folder, model.assets(dtype))
+        write_hf_files(folder / model.body, hf, label, model.stem)
+        model.complete_export(folder, model.assets(dtype), output)
 
 
 def export_adapter(

@@ -17,6 +17,7 @@ ASSET_PATTERNS = (
     "vocab.*",
     "merges.txt",
     "*.tiktoken",
+    "*piece*.model",
     "tekken.json",
     "tokenization_*.py",
     "chat_template.*",

@@ -17,13 +17,14 @@ from bridge.models.diffusers_config import DiffusersConfig
 from bridge.models.hf_config import HfConfig
 from bridge.models.pretrained import Pretrained
 from bridge.weights import peft_files
-from bridge.weights.hf_files import read_json
+from bridge.weights.config_files import read_json
+from bridge.weights.hf_files import weight_files, weight_names
 from bridge.weights.output import write_files
 
 NOTES = "bridge_pipeline.json"  # apart from the transformer's config, where other loaders refuse unknown keys
 _INDEX, _VAE_CONFIG = "model_index.json", "vae/config.json"
-# Each part, and the files that show it to be whole.
-_PARTS = {"vae": "*.safetensors", "text_encoder": "*.safetensors", "tokenizer": "tokenizer_config.json"}
+_PARTS = {"vae": "diffusion_pytorch_model", "text_encoder": "model", "tokenizer": None}  # with their weights' stems
+_DIFFUSERS_ADAPTER = "pytorch_lora_weights.safetensors"
 
 
 @dataclass
@@ -37,7 +38,14 @@ class Pipeline(Pretrained):
     asset_patterns: ClassVar[tuple[str, ...]] = (
         *("transformer/config.json", _INDEX, _VAE_CONFIG, "scheduler/*.json", NOTES),
     )
-    owned: ClassVar[tuple[str, ...]] = ("transformer", _INDEX, NOTES)
+    owned: ClassVar[tuple[str, ...]] = (
+        "transformer",
+        _INDEX,
+        NOTES,
+        peft_files.CONFIG,
+        peft_files.WEIGHTS,
+        _DIFFUSERS_ADAPTER,
+    )
 
     def _opened(self) -> None:
         assert self.folder
@@ -69,30 +77,48 @@ class Pipeline(Pretrained):
 
     def part(self, name: str) -> Path:
         """The folder of the VAE, the text encoder or the tokenizer. Downloads it if need be."""
-        if self.folder and not self.revision and _holds(self.folder, name):
+        if self.folder and _holds(self.folder, name):
             return self.folder / name
         if self.origin:
-            root = hub.download(self.origin, [f"{name}/*"]) if hub.is_hub_id(self.origin) else Path(self.origin)
+            root, revision = Path(self.origin), self.revision if self.origin == self.path else None
+            if hub.is_hub_id(self.origin):
+                root = hub.download(self.origin, [f"{name}/*"], revision)
             if _holds(root, name):
                 return root / name
-        raise BridgeError(f"The {name} of {self.origin or self.path} is not there. Name a whole pipeline as the model.")
+        raise BridgeError(
+            f"The {name} of {self.origin or self.path} is missing or incomplete. Name a whole pipeline, with "
+            "--pipeline to generate or with --hf-path to train."
+        )
+
+    def copied_bytes(self) -> int:
+        roots = [root for root in (self.folder, self.origin and Path(self.origin)) if root]
+        folders = [next((root / name for root in roots if _holds(root, name)), None) for name in _PARTS]
+        return sum(file.stat().st_size for folder in folders if folder for file in folder.glob("*"))
+
+    def with_weights_of(self, path: str | Path) -> Pretrained:
+        is_part = Path(path).name == "transformer" and (Path(path).expanduser() / "config.json").is_file()
+        return super().with_weights_of(Path(path).parent if is_part else path)
 
     def codec(self) -> Any:
         from bridge.models.wan.codec import Codec
 
         return Codec(self.part)
 
-    def complete_export(self, folder: Path, assets: Mapping[str, bytes]) -> None:
+    def complete_export(self, folder: Path, assets: Mapping[str, bytes], replaced: Path) -> None:
         missing = []
         for name in _PARTS:
             try:
-                shutil.copytree(self.part(name), folder / name, copy_function=shutil.copyfile)
-                (folder / name).chmod(folder.stat().st_mode)  # its source may be read-only
+                source = self.part(name)
             except BridgeError:
+                source = replaced / name  # which may be the only copy
+            if _holds(source.parent, name):
+                shutil.copytree(source, folder / name, copy_function=shutil.copyfile)
+                (folder / name).chmod(folder.stat().st_mode)  # its source may be read-only
+            else:
                 missing.append(name)
         if missing:
             logging.getLogger("bridge").warning(f"The export has no {', '.join(missing)}, as {self.origin} has none.")
-        super().complete_export(folder, assets)
+        super().complete_export(folder, assets, replaced)
 
     def complete_adapter(self, folder: Path, assets: Mapping[str, bytes]) -> None:
         """Beside `peft`'s files, the one that a pipeline's `load_lora_weights` reads."""
@@ -102,13 +128,17 @@ class Pipeline(Pretrained):
         settings = json.dumps({f"transformer.{key}": value for key, value in config.items()})
         save_file(
             {name.replace("base_model.model.", "transformer.", 1): tensor for name, tensor in tensors.items()},
-            folder / "pytorch_lora_weights.safetensors",
+            folder / _DIFFUSERS_ADAPTER,
             {"format": "pt", "lora_adapter_metadata": settings},
         )
 
 
 def _holds(pipeline: Path, part: str) -> bool:
-    return any((pipeline / part).glob(_PARTS[part]))
+    if not (stem := _PARTS[part]):
+        return (pipeline / part / "tokenizer_config.json").is_file()
+    with contextlib.suppress(BridgeError):  # a shard is missing
+        return bool(weight_files(pipeline / part, weight_names(stem)))
+    return False
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

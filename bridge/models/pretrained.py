@@ -17,7 +17,8 @@ from bridge.models.families import Family, find_family
 from bridge.models.hf_config import HfConfig
 from bridge.weights import checkpoint, peft_files
 from bridge.weights.adapter import Adapter, LoraSettings
-from bridge.weights.hf_files import read_hf_files, read_json, weight_files, weight_names
+from bridge.weights.config_files import read_json
+from bridge.weights.hf_files import read_hf_files, weight_files, weight_names
 from bridge.weights.lazy import Shape, Store, are_equal
 from bridge.weights.megatron_files import find_iteration
 from bridge.weights.output import write_files
@@ -78,6 +79,8 @@ class Pretrained:
             folder = iteration / checkpoint.ASSETS
         kind = Pipeline if (folder / Pipeline.config_file()).is_file() else Pretrained
         if not (folder / kind.config_file()).is_file():
+            if (folder / peft_files.CONFIG).is_file():
+                raise BridgeError(f"{path} holds only an adapter. Name the folder of its run, or of its base.")
             raise BridgeError(f"{path} holds no config.json. Name the folder of a Hugging Face model or pipeline.")
         config = kind.config_type(read_json(folder / kind.config_file()))
         if kind is Pretrained and "_class_name" in config.values:
@@ -243,8 +246,12 @@ class Pretrained:
         """Those of its files that change as it trains."""
         return {}
 
-    def complete_export(self, folder: Path, assets: Mapping[str, bytes]) -> None:
-        """Add the rest to a folder that has its weights."""
+    def copied_bytes(self) -> int:
+        """Of the large files that an export holds beside the weights."""
+        return 0
+
+    def complete_export(self, folder: Path, assets: Mapping[str, bytes], replaced: Path) -> None:
+        """Add the rest to a folder that has its weights, and that will take the place of `replaced`."""
         write_files(folder, {**assets, **self.notes()})
 
     def complete_adapter(self, folder: Path, assets: Mapping[str, bytes]) -> None:

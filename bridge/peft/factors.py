@@ -79,19 +79,22 @@ class _DenseFactors(_Factors):
         for _, patch, overlap, row in self.rows():
             self.selector[row : row + overlap.shape[-2], pairs.index(adapter.pairs[patch.name])] = 1
 
-    def forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """The two sides of the low-rank term, which the linear adds within its own product."""
+        expansion = (self.b[:, None] * self.selector).flatten(1) * self.scale
         if self.training and (rate := self.plan.settings.lora_dropout):
             # Ranks that hold the same inputs must drop the same ones.
             with contextlib.nullcontext() if self.sees_all_tokens else tensor_parallel.get_cuda_rng_tracker().fork():
                 reduced = torch.cat([dropout(inputs, rate) @ a.T for a in self.a], dim=-1)
-        else:
+        elif self.split == "b" and self.group and self.group.size() > 1:
             reduced = inputs @ self.a.flatten(0, 1).T
+        else:  # no transfer comes between the factors, so the linear applies both
+            return None, expansion, self.a.flatten(0, 1)
         if self.sees_all_tokens:
             reduced = tensor_parallel.copy_to_tensor_model_parallel_region(reduced, group=self.group)
         elif self.split == "b":
             reduced = tensor_parallel.gather_from_sequence_parallel_region(reduced, group=self.group)
-        return reduced, (self.b[:, None] * self.selector).flatten(1) * self.scale
+        return reduced, expansion
 
 
 class _ExpertFactors(_Factors):

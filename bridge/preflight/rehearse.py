@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import logging
 import os
 import tempfile
 import time
@@ -16,27 +15,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge.data.config import DatasetConfig
 from bridge.data.order import BlendedFeed
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError
 from bridge.models import layout
 from bridge.models.config import ModelConfig
 from bridge.models.families import launch_with_families
-from bridge.models.pretrained import Pretrained
+from bridge.preflight.verify import TOLERANCES
 from bridge.runtime.device import memory_bytes
 from bridge.runtime.megatron import import_quietly
-from bridge.training.checks import check_config, check_task
-from bridge.training.config import CheckpointConfig, Config, DdpConfig, LoggerConfig, ProfilingConfig, SamplingConfig
-from bridge.training.inputs import describe_model, open_data
-from bridge.training.overrides import normalised
+from bridge.training.api import check_without_data, resolved
+from bridge.training.checks import check_task
+from bridge.training.config import Config, DdpConfig
+from bridge.training.inputs import describe_model
 from bridge.training.report import read_metrics
 from bridge.training.run_folder import EXPORT
 from bridge.weights.hf_files import read_hf_files
 from bridge.weights.lazy import Store
 from bridge.weights.megatron_files import iteration_name, read_megatron_files
 
-STEPS, TOLERANCE, ROUNDING_TOLERANCE = 3, 1e-3, 0.1
+STEPS, TOLERANCE = 3, 1e-3
 _RANK_BYTES, _MOST_RANKS_A_CORE = 0.45e9, 16
 _MOMENT = "optimizer.state.exp_avg."
 
@@ -46,11 +44,12 @@ class Verdict:
     notes: list[str]  # how the rehearsal differs from the job
     differences: dict[str, float]  # relative, from one rank
     rounding: float | None  # of the first step in the job's own precision, from fp32
+    rounding_tolerance: float
     culprits: list[str]
 
     @property
     def passes(self) -> bool:
-        return _agrees(self.differences) and (self.rounding or 0) <= ROUNDING_TOLERANCE
+        return _agrees(self.differences) and (self.rounding or 0) <= self.rounding_tolerance
 
     def __str__(self) -> str:
         lines = [*self.notes, "Relative difference from one rank, in fp32:"]
@@ -59,9 +58,7 @@ class Verdict:
             lines.append(f"  {self.rounding:>8.1e}  the first step in the job's own precision")
         if self.passes:
             return "\n".join([*lines, "PASS: this layout trains, saves, resumes and exports as one rank does."])
-        return "\n".join(
-            [*lines, f"FAIL: the result differs from one rank's under {' and under '.join(self.culprits)}."]
-        )
+        return "\n".join([*lines, f"FAIL: the result is wrong under {' and under '.join(self.culprits)}."])
 
 
 def _agrees(differences: dict[str, float]) -> bool:
@@ -71,35 +68,37 @@ def _agrees(differences: dict[str, float]) -> bool:
 def rehearse(config: Config, gpus: int, task: Callable[[Any], Any] | None = None, most_ranks: int = 0) -> Verdict:
     if torch.cuda.is_available():
         raise BridgeError('A rehearsal runs on CPU. Set CUDA_VISIBLE_DEVICES="", as `bridge rehearse` does.')
-    config, notes = normalised(config), []
-    if config.model.transformer_impl != "local":
-        notes.append("Transformer Engine needs a GPU, so Bridge's own layers stand in. Check it with `bridge verify`.")
-        config.model.transformer_impl = "local"
-    check_config(config, gpus)
+    check_without_data(config := resolved(config), gpus)
     layout.check_model(config.model, (model := describe_model(config)).decoder)
     check_task(config, model)
     import_quietly()
     from bridge.preflight import shrinking
 
     most = most_ranks or min(int(memory_bytes() / _RANK_BYTES) - 4, _MOST_RANKS_A_CORE * len(os.sched_getaffinity(0)))
-    arrangement, ranks = shrinking.shrink_layout(config.model, gpus, most)
-    notes.append(f"Layout: {_describe(arrangement, ranks)}.")
-    if ranks < gpus:
-        notes[-1] += f" The job's, {_describe(config.model, gpus)}, would not fit this machine."
+    arrangement, ranks = shrinking.shrink_layout(
+        config.model, gpus, most, config.ddp.num_distributed_optimizer_instances > 1
+    )
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         small = shrinking.write_small_model(model, arrangement, Path(scratch, "model"), config.rng.seed)
-        job = _small_job(config, arrangement, ranks, small)
-        samples, whose = _samples(config, model, small, STEPS * job.train.global_batch_size)
+        job = shrinking.small_job(config, model, small, arrangement, ranks, STEPS)
+        samples, whose = shrinking.small_samples(config, model, small, STEPS * job.train.global_batch_size)
+        notes = [f"Layout: {_describe(job, ranks)}."]
+        if ranks < gpus:
+            notes.append(f"It is shrunk, as the job's would not fit this machine: {_describe(config, gpus)}.")
         notes.append(f"Model: {small.decoder.layers} narrow layers of random weights. Samples: {whose}.")
+        if config.model.transformer_impl != "local":
+            notes.append("Transformer Engine needs a GPU, so Bridge's layers stand in. Check it with `bridge verify`.")
         if config.peft and config.peft.dropout:
             notes.append("peft.dropout is off, as its masks depend on the layout.")
-        stage = _Stage(Path(scratch), samples, task)
-        expected = stage.run(_on_layout(job, {}), 1)
-        found = stage.run(job, ranks, precision=config.mixed_precision or "bf16_mixed")
-        differences = _compare(found, expected)
-        rounding = _drift(found / "rounded", expected / "first") if (found / "rounded").exists() else None
-        verdict = Verdict(notes, differences, rounding, [])
-        if not _agrees(differences):
+        stage, precision = _Stage(Path(scratch), samples, task), config.mixed_precision or "bf16_mixed"
+        expected, found = stage.run(_on_layout(job, {}), 1), stage.run(job, ranks, precision)
+        verdict = Verdict(notes, differences := _compare(found, expected), None, TOLERANCES[precision], [])
+        if precision != "fp32":
+            verdict.rounding = _drift(found / precision, expected / "fp32", first_step=True)
+            differences[f"the step after a resume in {precision}, from the same layout's own"] = _drift(
+                found / f"{precision} resumed", found / precision
+            )
+        if not _agrees(_compare(found, expected)):
             alone = (
                 name
                 for name, one, size in _single_axes(job, ranks)
@@ -107,66 +106,17 @@ def rehearse(config: Config, gpus: int, task: Callable[[Any], Any] | None = None
             )
             verdict.culprits = list(alone) or ["these axes together, and under none alone"]
         elif not verdict.passes:
-            verdict.culprits = [f"mixed_precision={config.mixed_precision or 'bf16_mixed'}"]
+            verdict.culprits = [f"mixed_precision={precision}"]
     return verdict
 
 
-def _describe(model: ModelConfig, ranks: int) -> str:
+def _describe(config: Config, ranks: int) -> str:
+    model, ddp = config.model, config.ddp
     sizes = {"TP": model.tensor_model_parallel_size, "CP": model.context_parallel_size}
     sizes |= {"PP": model.pipeline_model_parallel_size, "VPP": model.chunks_per_rank}
     sizes |= {"EP": model.expert_model_parallel_size, "DP": ranks // model.ranks_per_replica}
-    return " ".join([*(f"{axis}={size}" for axis, size in sizes.items() if size > 1), f"on {ranks} rank(s)"])
-
-
-def _small_job(config: Config, arrangement: ModelConfig, ranks: int, small: Pretrained) -> Config:
-    """The job without its outputs, and with steps that are large enough for a wrong update to show."""
-    job, replace = copy.deepcopy(config), dataclasses.replace
-    job.model = replace(arrangement, hf_path=small.path, hf_config={}, load_weights=True)
-    job.model.seq_length = None if small.decoder.makes_video else 96
-    if job.model.recompute_num_layers:
-        job.model.recompute_num_layers = min(job.model.recompute_num_layers, 2)
-    if not config.model.load_weights and small.decoder.experts:  # the defaults from random weights
-        for name in layout.BALANCING[: 1 + small.decoder.experts.has_bias]:
-            setattr(job.model, name, 1e-3 if (value := getattr(job.model, name)) is None else value)
-    size = min(config.train.global_batch_size, max(6, 2 * ranks // arrangement.ranks_per_replica + 1))
-    job.train = type(job.train)(STEPS, global_batch_size=size, micro_batch_size=config.train.micro_batch_size)
-    job.optimizer = replace(job.optimizer, lr=1e-3, min_lr=None, adam_eps=max(job.optimizer.adam_eps, 1e-5))
-    job.scheduler = type(job.scheduler)(lr_warmup_iters=0)
-    job.dataset = DatasetConfig(enable_in_batch_packing=config.dataset.enable_in_batch_packing)
-    job.checkpoint = CheckpointConfig(async_save=config.checkpoint.async_save, save_interval=STEPS - 1)
-    job.logger, job.profiling, job.sampling = (
-        LoggerConfig(logging_level=logging.ERROR),
-        ProfilingConfig(),
-        SamplingConfig(),
-    )
-    if job.peft:
-        job.peft.dropout, job.peft.pretrained_adapter = 0.0, None
-    replicas = ranks // (arrangement.tensor_model_parallel_size * arrangement.pipeline_model_parallel_size)
-    if (
-        replicas % job.ddp.num_distributed_optimizer_instances
-        or replicas == job.ddp.num_distributed_optimizer_instances
-    ):
-        job.ddp.num_distributed_optimizer_instances = (
-            2 - replicas % 2 if job.ddp.num_distributed_optimizer_instances > 1 else 1
-        )
-    return job
-
-
-def _samples(config: Config, model: Pretrained, small: Pretrained, count: int) -> tuple[Sequence[Any], str]:
-    from bridge.preflight.reference import probe_samples
-    from bridge.preflight.shrinking import SAMPLE_TOKENS, shorten
-    from bridge.preflight.video_reference import probe_clips
-
-    random = np.random.default_rng(seed := config.rng.seed)
-    if config.dataset.path or config.dataset.blend:
-        theirs = open_data(config, model).feed.take(count)
-        return [shorten(sample, model, small, random) for sample in theirs], "the job's first, shortened"
-    probes = (
-        probe_clips(small, count, seed)
-        if small.decoder.makes_video
-        else probe_samples(small, count, SAMPLE_TOKENS, seed)
-    )
-    return [shorten(sample, small, small, random) for sample in probes], "synthetic"
+    sharding = f", sharded in {ddp.num_distributed_optimizer_instances} replica(s)" * ddp.shards_parameters
+    return " ".join([*(f"{axis}={size}" for axis, size in sizes.items() if size > 1), f"on {ranks} rank(s){sharding}"])
 
 
 _LAYOUT_KEYS = ("parallel", "pipeline_stage", "recompute", "cp_comm_type")
@@ -223,25 +173,26 @@ class _Stage:
         return folder
 
     def _train(self, job: Config, folder: Path, precision: str) -> None:
-        """A run, its last step again from the checkpoint before, and one step in the job's own precision."""
+        """A run, and its last step again from the checkpoint before. In fp32, and in the job's own precision."""
         from bridge.training.setup import train
 
-        def part(name: str, mixed_precision: str = "fp32", load: str | None = None, steps: int = STEPS) -> None:
-            config = dataclasses.replace(copy.deepcopy(job), mixed_precision=mixed_precision)
-            config.checkpoint.save, config.checkpoint.load, config.train.train_iters = str(folder / name), load, steps
-            corpus: Corpus[Any] = Corpus(BlendedFeed([self.samples], [1], None), len(self.samples), [], "rehearsal")
-            train(config, self.task, time.time(), corpus)
-
-        part("first")
-        part("resumed", load=str(folder / "first" / iteration_name(STEPS - 1)))
-        if precision != "fp32":
-            part("rounded", precision, steps=1)
+        for name in dict.fromkeys(["fp32", precision]):
+            for run, load in ((name, None), (f"{name} resumed", str(folder / name / iteration_name(STEPS - 1)))):
+                config = dataclasses.replace(copy.deepcopy(job), mixed_precision=name)
+                config.checkpoint.save, config.checkpoint.load = str(folder / run), load
+                validation = self.samples[:5] if run == "fp32" else []
+                feed = BlendedFeed([self.samples], [1], None)
+                train(config, self.task, time.time(), Corpus(feed, len(self.samples), validation, "rehearsal"))
 
 
-def _drift(found: Path, expected: Path, names: Sequence[str] = ("loss", "grad_norm")) -> float:
-    theirs = {record["iteration"]: record for record in read_metrics(expected)}
-    pairs = np.array([(step[name], theirs[step["iteration"]][name]) for step in read_metrics(found) for name in names])
-    return float((abs(pairs[:, 0] - pairs[:, 1]) / abs(pairs[:, 1]).clip(1e-30)).max())
+def _drift(
+    found: Path, expected: Path, names: Sequence[str] = ("loss", "grad_norm"), first_step: bool = False
+) -> float:
+    theirs = {(record["split"], record["iteration"]): record for record in read_metrics(expected)}
+    records = read_metrics(found)[: 1 if first_step else None]
+    values = [(step[name], theirs[step["split"], step["iteration"]][name]) for step in records for name in names]
+    mine, reference = np.array([pair for pair in values if pair[0] is not None]).T
+    return float((abs(mine - reference) / abs(reference).clip(1e-30)).max())
 
 
 def _worst(found: Store, expected: Store) -> float:
@@ -260,12 +211,16 @@ def _compare(found: Path, expected: Path) -> dict[str, float]:
         }
 
     def export(run: Path) -> Store:
-        files = (run / EXPORT).rglob("*.safetensors")
-        return {f"{file.name} {key}": t for file in files for key, t in read_hf_files(file.parent, [file.name]).items()}
+        files = run.glob(f"{EXPORT}*/**/*.safetensors")
+        return {
+            f"{file.relative_to(run)} {key}": t
+            for file in files
+            for key, t in read_hf_files(file.parent, [file.name]).items()
+        }
 
-    whole, resumed, expected = found / "first", found / "resumed", expected / "first"
+    whole, resumed, expected = found / "fp32", found / "fp32 resumed", expected / "fp32"
     return {
-        "the loss": _drift(whole, expected, ["loss"]),
+        "the loss, in training and validation": _drift(whole, expected, ["loss"]),
         "the gradient's norm": _drift(whole, expected, ["grad_norm"]),
         "the step after a resume": _drift(resumed, expected),
         "each parameter's gradient, as the optimizer has averaged it": _worst(moments(resumed), moments(expected)),

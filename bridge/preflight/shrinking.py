@@ -1,8 +1,12 @@
 """A model, a layout and samples that are small enough to rehearse with, and still take the same paths."""
 
+import copy
 import dataclasses
 import functools
+import json
+import logging
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +19,11 @@ from bridge.errors import BridgeError
 from bridge.models import layout
 from bridge.models.config import ModelConfig
 from bridge.models.pretrained import Pretrained
-from bridge.preflight.reference import probe_visual
+from bridge.peft import LoRA
+from bridge.preflight.reference import probe_samples, probe_visual
+from bridge.preflight.video_reference import probe_clips
+from bridge.training.config import Config
+from bridge.training.inputs import open_data
 from bridge.weights import initial
 from bridge.weights.hf_files import write_hf_files
 from bridge.weights.output import write_files
@@ -28,10 +36,12 @@ _AXES = (
 )
 
 
-def fewest_ranks(model: ModelConfig, has_replicas: bool) -> int:
+def fewest_ranks(model: ModelConfig, has_replicas: bool, is_hybrid: bool) -> int:
     experts = model.expert_model_parallel_size * model.expert_tensor_size * model.pipeline_model_parallel_size
     ranks = math.lcm(model.ranks_per_replica, experts)
-    return ranks * 2 if has_replicas and ranks == model.ranks_per_replica else ranks
+    ranks *= 2 if has_replicas and ranks == model.ranks_per_replica else 1
+    copies = ranks // model.tensor_model_parallel_size
+    return ranks * 2 if is_hybrid and (copies < 4 or copies % 2) else ranks  # two replicas, each sharded
 
 
 def _next_size(model: ModelConfig, axis: str) -> int | None:
@@ -41,10 +51,10 @@ def _next_size(model: ModelConfig, axis: str) -> int | None:
     return divisor or (2 if size > 2 and axis.startswith(("context", "pipeline")) else None)
 
 
-def shrink_layout(model: ModelConfig, ranks: int, most: int) -> tuple[ModelConfig, int]:
+def shrink_layout(model: ModelConfig, ranks: int, most: int, is_hybrid: bool = False) -> tuple[ModelConfig, int]:
     """DP gives way first, and then the largest other axis. None falls below 2."""
     model, has_replicas = dataclasses.replace(model), ranks > model.ranks_per_replica
-    while ranks > most and (ranks := fewest_ranks(model, has_replicas)) > most:
+    while ranks > most and (ranks := fewest_ranks(model, has_replicas, is_hybrid)) > most:
         smaller = {axis: size for axis in _AXES if (size := _next_size(model, axis))}
         if not smaller:
             raise BridgeError(f"Rehearsing these axes takes {ranks} ranks, and this machine has room for {most}.")
@@ -70,6 +80,7 @@ def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
     sizes["vocab_size"] = 256 + hf["vocab_size"] % model.tensor_model_parallel_size  # so it is padded alike
     sizes |= dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"], unit)
     sizes |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "sliding_window", "attention_chunk_size"], 16)
+    sizes |= {"floor_scale": 8} | ({"max_window_layers": layers // 2} if hf["use_sliding_window"] else {})
     sizes |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], _HEAD)
     if experts := decoder.experts:
         groups = min(2, hf["n_group"] or 1)
@@ -118,12 +129,57 @@ def write_small_model(source: Pretrained, model: ModelConfig, folder: Path, seed
         weights[name] = initial.random(
             name, shape, seed, functools.partial(torch.Tensor.normal_, mean=is_norm, std=std)
         )
-    write_files(folder, small.assets(torch.float32))
+    files = {small.config_file(): small.assets(torch.float32)[small.config_file()]}  # and no way to the real parts
+    if channels := small.decoder.makes_video and small.config["in_channels"]:
+        files["vae/config.json"] = json.dumps({"latents_mean": [0] * channels, "latents_std": [2] * channels}).encode()
+    write_files(folder, files)
     write_hf_files(folder / small.body, weights, stem=small.stem)
     return Pretrained.open(folder)
 
 
-def shorten(sample: Sample | Clip, source: Pretrained, small: Pretrained, random: np.random.Generator) -> Sample | Clip:
+def small_job(
+    config: Config, source: Pretrained, small: Pretrained, model: ModelConfig, ranks: int, steps: int
+) -> Config:
+    """The job without its outputs, and with steps that are large enough for a wrong update to show."""
+    job, replace = Config(ddp=copy.copy(config.ddp), rng=config.rng, diffusion=config.diffusion), dataclasses.replace
+    job.model = replace(model, hf_path=small.path, hf_config={}, load_weights=True, transformer_impl="local")
+    job.model.seq_length = None if small.decoder.makes_video else 96
+    job.model.recompute_num_layers = model.recompute_num_layers and min(model.recompute_num_layers, 2)
+    if not model.load_weights and small.decoder.experts and not config.peft:  # the defaults from random weights
+        for name in layout.BALANCING[: 1 + small.decoder.experts.has_bias]:
+            setattr(job.model, name, 1e-3 if (value := getattr(model, name)) is None else value)
+    job.train.train_iters, job.train.micro_batch_size = steps, config.train.micro_batch_size
+    job.train.global_batch_size = min(config.train.global_batch_size, max(6, 2 * ranks // model.ranks_per_replica + 1))
+    job.optimizer = replace(config.optimizer, lr=1e-3, min_lr=None, adam_eps=max(config.optimizer.adam_eps, 1e-5))
+    job.dataset.enable_in_batch_packing = config.dataset.enable_in_batch_packing
+    job.checkpoint.async_save, job.checkpoint.save_interval = config.checkpoint.async_save, steps - 1
+    job.logger.logging_level = logging.ERROR
+    if config.peft:
+        adapter, _ = config.peft.plan(source.table)
+        targets = sorted({re.sub(r".*?\.\d+\.", "", name, count=1) for name in adapter.pairs})  # in whichever layer
+        job.peft = LoRA(adapter.settings.r, adapter.settings.lora_alpha, target_modules=targets)
+    copies, replicas = ranks // model.tensor_model_parallel_size, job.ddp.num_distributed_optimizer_instances
+    if replicas > 1 and (copies % replicas or copies == replicas > 2):
+        job.ddp.num_distributed_optimizer_instances = next(n for n in range(2, copies + 1) if copies % n == 0)
+    return job
+
+
+def small_samples(config: Config, source: Pretrained, small: Pretrained, count: int) -> tuple[list[Any], str]:
+    random = np.random.default_rng(seed := config.rng.seed)
+    if config.dataset.path or config.dataset.blend:
+        theirs = open_data(config, source).feed.take(count)
+        return [_shorten(sample, source, small, random) for sample in theirs], "the job's first, shortened"
+    probes = (
+        probe_clips(small, count, seed)
+        if small.decoder.makes_video
+        else probe_samples(small, count, SAMPLE_TOKENS, seed)
+    )
+    return [_shorten(sample, small, small, random) for sample in probes], "synthetic"
+
+
+def _shorten(
+    sample: Sample | Clip, source: Pretrained, small: Pretrained, random: np.random.Generator
+) -> Sample | Clip:
     if isinstance(sample, Clip):
         latent, text = sample.load()
         latent = latent[(slice(None), *(slice(5 * side) for side in small.config["patch_size"]))]

@@ -1,5 +1,6 @@
 """The device of this rank."""
 
+import ctypes
 import functools
 import os
 import resource
@@ -42,6 +43,14 @@ def upload(tensor: torch.Tensor) -> torch.Tensor:
 def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large block back to the kernel, and zeroing those pages anew takes a sixth of a step on CPU."""
+    if not torch.cuda.is_available():
+        libc, most_mapped_blocks, trim_threshold = ctypes.CDLL(None), -4, -1
+        libc.mallopt(most_mapped_blocks, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def memory_bytes() -> float:

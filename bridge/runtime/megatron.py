@@ -6,7 +6,13 @@ import warnings
 
 import torch
 
-_MODULES = ("megatron.core", "megatron.core.models.gpt", "megatron.core.optimizer", "megatron.core.pipeline_parallel")
+_MODULES = (
+    "megatron.core",
+    "megatron.core.models.gpt",
+    "megatron.core.optimizer",
+    "megatron.core.pipeline_parallel",
+    "megatron.core.models.mimo",
+)
 
 
 def import_quietly() -> None:

@@ -28,7 +28,7 @@ def pretrain(config: Config, nproc: int | None = None, task: Callable[[Any], Any
     Runs in this process, which may be one rank of many, or else on `nproc` new ranks. `task` makes a `Task` from the
     model's provider. A run that is told to stop early saves, and raises `Preempted`.
     """
-    config = _with_adapter_start(normalised(config))
+    config = resolved(config)
     with starting(config.checkpoint.save):
         check_config(config, world_size(nproc))
         config.dataset.check()
@@ -37,8 +37,9 @@ def pretrain(config: Config, nproc: int | None = None, task: Callable[[Any], Any
         return launch_with_families(job, nproc, config.dist.distributed_timeout_minutes)
 
 
-def _with_adapter_start(config: Config) -> Config:
-    """A `peft` adapter may be named as the checkpoint to start from."""
+def resolved(config: Config) -> Config:
+    """A checked copy. A `peft` adapter may be named as the checkpoint to start from."""
+    config = normalised(config)
     path = config.checkpoint.pretrained_checkpoint
     if path and (Path(path).expanduser() / peft_files.CONFIG).is_file():
         if not config.peft or config.peft.pretrained_adapter:
@@ -57,12 +58,16 @@ def finetune(config: Config, nproc: int | None = None, task: Callable[[Any], Any
     return pretrain(config, nproc, task)
 
 
-def check_offline(config: Config, nproc: int | None = None) -> None:
-    """All that can be checked with no download: the settings, and a local model against the layout."""
-    check_config(config, nproc)
+def check_without_data(config: Config, ranks: int | None) -> None:
+    check_config(config, ranks)
     dataset = config.dataset
     is_named = dataset.path or dataset.blend or dataset.type == "mock"
     (dataset if is_named else dataclasses.replace(dataset, path="to come")).check()
+
+
+def check_offline(config: Config, nproc: int | None = None) -> None:
+    """All that can be checked with no download: the settings, and a local model against the layout."""
+    check_without_data(config := resolved(config), nproc)
     if (path := config.model.hf_path or config.checkpoint.pretrained_checkpoint) and not is_hub_id(path):
         check_model(config.model, (model := describe_model(config)).decoder)
         check_task(config, model)

@@ -17,7 +17,7 @@ from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider, create_provider
 from bridge.models.sharded import FullySharded, unallocated
 from bridge.peft.factors import attach
-from bridge.runtime.device import current_device, has_fast_bf16
+from bridge.runtime.device import current_device, has_fast_bf16, keep_freed_memory
 from bridge.tasks.flow_matching import FlowMatching
 from bridge.tasks.next_token import NextToken
 from bridge.tasks.task import Task, TokenLosses, Work
@@ -106,6 +106,7 @@ class Engine(Passes):
         self.table = adapter[0].table if adapter else provider.source.table
         self.optimizer = Optimizer(self.chunks, self.shards, config.optimizer)
         self.optimizer.load_masters(adapter[1] if adapter else weights)
+        keep_freed_memory()
         self._routers = [module for chunk in self.chunks for module in chunk.modules() if isinstance(module, Router)]
         usual = (
             functools.partial(FlowMatching, settings=config.diffusion)

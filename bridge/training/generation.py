@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from bridge.errors import BridgeError
@@ -17,6 +18,7 @@ from bridge.training.config import Config
 from bridge.training.overrides import normalised
 
 _KEYS = ("sampling.", "model.", "rng.", "dist.", "mixed_precision", "train.micro_batch_size")
+_IDLE = ("model.recompute", "model.vsa_decay", "model.load_weights")
 
 
 def generate(
@@ -25,40 +27,42 @@ def generate(
     output: Path,
     *,
     pipeline: str | None = None,
+    base: str | None = None,
     averaged: bool = False,
     overwrite: bool = False,
     nproc: int | None = None,
 ) -> None:
-    """From `model.hf_path`. `pipeline` has the VAE, the text encoder and a LoRA run's base, if those have moved."""
+    """From `model.hf_path`. `pipeline` supplies all but the transformer, and `base` is a LoRA run's, if it moved."""
     config = normalised(config)
-    refuse_keys(config, lambda key: not key.startswith(_KEYS), "on sampling")
+    refuse_keys(config, lambda key: not key.startswith(_KEYS) or key.startswith(_IDLE), "on sampling")
     check_config(config, world_size(nproc))
-    if config.model.vsa_decay_rate:
-        raise BridgeError("A ramp has no effect on sampling. Set model.vsa_sparsity alone.")
     if output.suffix.lower() != ".mp4":
         raise BridgeError(f"{output} should end in .mp4.")
     if output.is_dir() or (output.exists() and not overwrite):
         raise BridgeError(f"{output} exists. Choose another --output, or pass --overwrite.")
-    job = functools.partial(_generate, config, prompt, output, pipeline, averaged)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    job = functools.partial(
+        _generate, config, prompt, output, functools.partial(_open, config, pipeline, base, averaged)
+    )
     launch_with_families(job, nproc, config.dist.distributed_timeout_minutes)
 
 
-def _open(config: Config, pipeline: str | None, averaged: bool) -> Pipeline:
+def _open(config: Config, pipeline: str | None, base: str | None, averaged: bool) -> Pipeline:
     model = Pretrained.open(str(config.model.hf_path), config.model.hf_config)
-    if not isinstance(model, Pipeline):
-        raise BridgeError(f"{model.path} is a language model, and `bridge generate` makes only videos.")
-    origin = Pretrained.open(pipeline).reference() if pipeline else model.origin
-    return dataclasses.replace(model, origin=origin, base=pipeline, is_averaged=averaged)
+    parts = Pretrained.open(pipeline) if pipeline else model
+    if not (isinstance(model, Pipeline) and isinstance(parts, Pipeline)):
+        raise BridgeError("`bridge generate` makes videos, and was given a language model.")
+    return dataclasses.replace(model, folder=parts.folder, origin=parts.origin, base=base, is_averaged=averaged)
 
 
-def _generate(config: Config, prompt: str, output: Path, pipeline: str | None, averaged: bool) -> None:
+def _generate(config: Config, prompt: str, output: Path, open_model: Callable[[], Pipeline]) -> None:
     import_quietly()
     from bridge.training.engine import provider_for
     from bridge.training.passes import Passes
     from bridge.training.videos import VideoSampler
 
     with warnings.catch_warnings(action="ignore"):
-        model = world.first_rank_first(lambda: _open(config, pipeline, averaged))
+        model = world.first_rank_first(open_model)
         provider = provider_for(config, model)
         if provider.vsa_sparsity is None:
             provider.vsa_sparsity = model.vsa_sparsity

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +28,7 @@ from bridge.training.metrics import Metrics, log
 from bridge.training.previews import Preview
 from bridge.training.saver import Saver
 from bridge.training.schedule import Schedule
+from bridge.weights.megatron_files import iterations_in
 
 
 @dataclass
@@ -91,26 +93,38 @@ class Loop:
                 with self._saving_on_bad_data(progress):
                     self._validate(iteration, memory)
             is_lasting = _is_due(iteration, config.checkpoint.save_interval, last)
-            if is_lasting or is_stale or stops:
+            if is_lasting or is_stale:
                 self._save(progress, rolling=not is_lasting, wait=bool(stops) or iteration == last)
+            if (
+                self.preview
+                and not stops
+                and iteration < last
+                and _is_due(iteration, config.logger.sample_interval, last)
+            ):
+                log.info(f"At step {iteration}:{self.preview(engine, iteration)}")
+                (stops,) = _highest(self.must_stop())
+            if stops:
+                self._save(progress, rolling=True, wait=True)
             self.saver.finish(wait=False)
             if stops and iteration < last:
                 log.info(f"Saved step {iteration} and stopped. Run again with checkpoint.save={self.folder} to resume.")
                 run_folder.set_status(self.folder, "preempted")
                 raise Preempted
-            if self.preview and iteration < last and _is_due(iteration, config.logger.sample_interval, last):
-                log.info(f"At step {iteration}:{self.preview(engine, iteration)}")
             clock = time.perf_counter()
 
         if config.optimizer.ema_decay:
-            convert, output = export_adapter if config.peft else export_checkpoint, self.folder / run_folder.AVERAGE
-            world.from_first_rank(lambda: convert(self.folder, output, overwrite=True, averaged=True))
+            world.from_first_rank(self._export_average)
         export = engine.built.save_adapter if config.peft else engine.built.save_hf
         export(self.folder / run_folder.EXPORT, True, assets)
         run_folder.set_status(self.folder, "finished")
         if self.preview:
             log.info(f"After training:{self.preview(engine, last)}")
         log.info(f"Finished. The result is in {self.folder / run_folder.EXPORT}.")
+
+    def _export_average(self) -> None:
+        convert = export_adapter if self.config.peft else functools.partial(export_checkpoint, label=None)
+        source = self.folder if iterations_in(self.folder) else str(self.config.checkpoint.load)
+        convert(source, self.folder / run_folder.AVERAGE, overwrite=True, averaged=True)
 
     def _save(self, progress: Progress, rolling: bool, wait: bool) -> None:
         self.metrics.sync()

@@ -67,7 +67,10 @@ def train(config: Config, make_task: MakeTask | None, started: float, given: Cor
         adapter = world.first_rank_first(lambda: _plan_adapter(config, model, start))
         _prove_folder(config, provider, start, folder, adapter[0].table if adapter else model.table)
 
-        preview = make_preview(config, model, folder)
+        told_to_stop = threading.Event()
+        deadline = started + 60 * (math.inf if (limit := config.train.exit_duration_in_mins) is None else limit)
+        must_stop = lambda: told_to_stop.is_set() or time.time() > deadline  # noqa: E731
+        preview = make_preview(config, model, folder, must_stop)
         engine = _build_engine(config, provider, start, make_task, adapter)
         assets = model.assets(provider.params_dtype)
         if config.dataset.chat_template:
@@ -81,12 +84,9 @@ def train(config: Config, make_task: MakeTask | None, started: float, given: Cor
                     result.rename(result.with_name(f"{result.name}_{iteration_name(first)}"))
         _announce(config, provider, corpus, start, folder)
 
-        told_to_stop = threading.Event()
         stack.enter_context(on_sigterm(told_to_stop.set))
-        deadline = started + 60 * (math.inf if (limit := config.train.exit_duration_in_mins) is None else limit)
         metrics = Metrics(stack, folder, config, first, last)
         saver = Saver(folder, config.checkpoint, engine, assets, start.identity)
-        must_stop = lambda: told_to_stop.is_set() or time.time() > deadline  # noqa: E731
         Loop(config, engine, corpus, metrics, saver, folder, must_stop, preview).run(start.progress, last, assets)
         return folder
 
@@ -132,11 +132,12 @@ def _prove_folder(config: Config, provider: Provider, start: Start, folder: Path
             min(checkpoints, 1), min(checkpoints, settings.most_recent_k + 1 - len(iterations_in(folder)))
         )
     size = parameters * (12 + 2 * (width == 2) + 4 * bool(config.optimizer.ema_decay))
+    export = parameters * width + (0 if config.peft else provider.source.copied_bytes())
     advice = (
         f"for the final model and {checkpoints} checkpoints of {size / 1e9:.3g} GB. Make room, change checkpoint.save, "
         "or keep fewer with checkpoint.most_recent_k or checkpoint.save_interval."
     )
-    run_folder.prove_usable(folder, checkpoints * size + parameters * width, advice)
+    run_folder.prove_usable(folder, checkpoints * size + export * (1 + bool(config.optimizer.ema_decay)), advice)
 
 
 def _build_engine(

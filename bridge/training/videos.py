@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class _Denoising(FlowMatching):
 
 class VideoSampler:
     """Collective. Make it before the model is built, so that the text encoder has the device to itself."""
+
+    must_stop: Callable[[], bool] = bool
 
     def __init__(self, pipeline: Pipeline, prompts: Sequence[str], settings: SamplingConfig, seed: int) -> None:
         with needing("video"):
@@ -67,9 +69,14 @@ class VideoSampler:
         latent = self.sample(passes, number)
 
         def decode() -> None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_mp4(path, self._codec.decode(latent), self.settings.fps)
-            self._codec.release()
+            if not latent.isfinite().all():
+                raise BridgeError("The model's output is not finite, so there is no video.")
+            try:
+                write_mp4(path, self._codec.decode(latent), self.settings.fps)
+            except torch.OutOfMemoryError:
+                raise BridgeError("Decoding ran out of memory. Lower sampling.height, width or num_frames.") from None
+            finally:
+                self._codec.release()
 
         world.from_first_rank(decode)
 
@@ -81,6 +88,8 @@ class VideoSampler:
         self._scheduler.set_timesteps(self.settings.num_inference_steps)
         self._scheduler.set_begin_index(0)
         for timestep in tqdm(self._scheduler.timesteps, "Sampling", leave=False, disable=dist.get_rank() > 0 or None):
+            if any(world.gather(self.must_stop())):
+                raise BridgeError("Sampling was stopped.")
             load, level = functools.partial(lambda *pair: pair, latent[0]), float(timestep) / 1000
             clips = [Clip(self.shape, len(text), functools.partial(load, text), "a prompt", 0, level) for text in texts]
             velocities = _velocities(passes, task, clips)

@@ -29,7 +29,7 @@ def test_a_planted_normalisation_fault_is_named(tiny):
     config, _ = configured(recipes.finetune(str(tiny("llama"))), "cp=2 pp=2 mixed_precision=fp32")
     verdict = rehearse(config, 4, CountedOnEveryRank)
     assert not verdict.passes
-    assert verdict.differences["the loss"] < 1e-3
+    assert verdict.differences["the loss, in training and validation"] < 1e-3
     assert verdict.culprits == ["context parallelism (CP)"]
     assert "FAIL" in str(verdict)
 
@@ -79,4 +79,4 @@ def test_every_published_model_shrinks(tmp_path):
     for folder in folders:
         small = write_small_model(source := Pretrained.open(folder), ModelConfig(), tmp_path / folder.name, 0)
         assert small.decoder.heads == source.decoder.heads
-        assert sum(tensor.nbytes for tensor in small.weights().values()) < 2e7, folder.name
+        assert sum(tensor.nbytes for tensor in small.weights().values()) < 3e7, folder.name

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import av
 import diffusers
@@ -11,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from bridge import AutoBridge, BridgeError
 from bridge.data.latents import write_latents
 from bridge.data.mp4 import write_mp4
 from bridge.models.pretrained import Pretrained
@@ -276,3 +278,43 @@ def test_published_shapes(size):
     with torch.device("meta"):
         theirs = diffusers.WanTransformer3DModel.from_config(model.config.values)
     assert model.table.hf_shapes == {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
+
+
+def test_an_export_over_the_only_copy_of_the_other_parts_keeps_them(wan, tmp_path):
+    succeeds(
+        "import", "--hf-model", shutil.copytree(wan, tmp_path / "source"), "--megatron-path", tmp_path / "megatron"
+    )
+    moved = (tmp_path / "source").rename(tmp_path / "moved")
+    succeeds("export", "--megatron-path", tmp_path / "megatron", "--hf-path", moved, "--overwrite")
+    assert_identical(tensors(moved / "vae"), tensors(wan / "vae"))
+
+
+def test_a_video_that_is_not_finite_is_refused(wan, tmp_path):
+    weights = {name: tensor * 1e38 for name, tensor in tensors(wan / "transformer").items()}
+    (tmp_path / "transformer").mkdir()
+    save_file(weights, tmp_path / WEIGHTS)
+    shutil.copy(wan / "transformer/config.json", tmp_path / "transformer")
+    assert_refused(generate(tmp_path, tmp_path / "a.mp4", "--pipeline", wan), "not finite")
+
+
+def test_the_library_never_drops_gates(wan, gated):
+    auto = AutoBridge.from_hf_pretrained(wan)
+    sparse, dense = (auto.to_megatron_model(mp_overrides={"vsa_sparsity": value}) for value in (0.5, None))
+    assert dict(auto.export_hf_weights(sparse)).keys() == tensors(gated / "transformer").keys()
+    with pytest.raises(BridgeError, match="linear_gate"):
+        auto.load_hf_weights(dense, gated)
+
+
+def test_a_signal_cuts_a_preview_short(wan, latents, tmp_path, monkeypatch):
+    steps, step = [], diffusers.UniPCMultistepScheduler.step
+
+    def signalling(*arguments):
+        steps.append(arguments)
+        if len(steps) == 4:  # the first of the second video
+            signal.raise_signal(signal.SIGTERM)
+        return step(*arguments)
+
+    monkeypatch.setattr(diffusers.UniPCMultistepScheduler, "step", signalling)
+    result = train(wan, latents, tmp_path, "", "logger.sample_prompts=[a]", "logger.sample_interval=1", *SAMPLING)
+    assert (result.code, len(steps), column(tmp_path, "iteration")) == (75, 4, [1])
+    assert (tmp_path / "iter_0000001").is_dir()

@@ -75,7 +75,7 @@ def test_expert_gradients_add_up_in_fp32():
     rows, gradient = (torch.randn(sum(sizes), width, device="cuda").bfloat16() for width in (264, 136))
     weight = torch.randn(6, 136, 264, device="cuda").bfloat16().requires_grad_()
     weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
-    grouped_linear(rows, weight, Groups(sizes)).backward(gradient)
+    grouped_linear(rows, weight, Groups(torch.tensor(sizes))).backward(gradient)
     parts = zip(gradient.double().split(sizes), rows.double().split(sizes), strict=True)
     expected = 1 + torch.stack([theirs.T @ inputs for theirs, inputs in parts])
     assert (weight.main_grad - expected).abs().max() < 1e-3
