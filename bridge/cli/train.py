@@ -7,6 +7,7 @@ from typing import Any
 
 from bridge.cli.options import add_config_options, add_nproc_option, config_from
 from bridge.errors import require_at_least
+from bridge.runtime.fork_server import start_early
 
 
 def add_commands(commands: Any) -> None:
@@ -34,6 +35,7 @@ def add_commands(commands: Any) -> None:
 
 def _train(args: argparse.Namespace) -> None:
     config = config_from(args, args.recipe)
+    start_early(None if args.dry_run else args.nproc)
     from bridge.training import api
     from bridge.training.overrides import to_yaml
 
@@ -49,6 +51,7 @@ def _train(args: argparse.Namespace) -> None:
 def _verify(args: argparse.Namespace) -> None:
     args.overrides = [f"model.hf_path={args.model}", *args.overrides]
     config = config_from(args, "bridge.preflight.verify:recipe")
+    start_early(args.nproc)
     from bridge.preflight.verify import verify
 
     if report := verify(config, args.nproc):  # only rank 0 has one

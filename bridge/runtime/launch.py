@@ -17,7 +17,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from bridge.errors import BridgeError, Preempted
-from bridge.runtime import world
+from bridge.runtime import fork_server, world
 
 
 class RankFailure(BridgeError):
@@ -60,8 +60,7 @@ def launch[T](
         world.join(timeout_minutes)
         return job()
     # CUDA does not survive a fork.
-    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    context.set_forkserver_preload(["bridge.runtime.preload"])
+    context: Any = multiprocessing.get_context("spawn") if torch.cuda.is_available() else fork_server.context()
     ranks: dict[Any, Any] = {}
     with tempfile.TemporaryDirectory() as meeting_place:
         try:
