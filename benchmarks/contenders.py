@@ -258,6 +258,11 @@ def _run_loop(it: Contender) -> None:
     trained = [parameter for parameter in peer.parameters() if parameter.requires_grad]
     narrow = [] if "bf16" in it.options else [value for value in trained if value.dtype != torch.float32]
     masters = {parameter: parameter.detach().float() for parameter in narrow}
+    if not it.work.lora:  # with all their digits, as Bridge's have, or early updates would round away
+        _fill(
+            [(name, masters[value]) for name, value in peer.named_parameters() if value in masters],
+            hf_weights(it.model),
+        )
     updated = [masters.get(parameter, parameter) for parameter in trained]
     optimizer = torch.optim.AdamW(updated, it.work.lr, _BETAS, weight_decay=0, fused=True)
     for samples in it.batches:

@@ -157,6 +157,9 @@ class Provider(ModelConfig):
     def begin_step(self, iteration: int) -> None:
         """For a model that changes with the step."""
 
+    def step_metrics(self) -> dict[str, Any]:
+        return {}
+
     def _balance(self) -> Balance | None:
         decoder, hf = self.source.decoder, self.source.config
         if not decoder.experts:

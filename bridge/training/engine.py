@@ -157,13 +157,11 @@ class Engine(Passes):
         totals = self.totals(self.run(step.micro_batches, self.forward, training=True))
         norm = self.optimizer.step(lr, totals[0], totals[1], step.work.has_visuals)
         loss_sum, tokens = totals.tolist()
-        outcome = Outcome(loss_sum, int(tokens), norm.item())
+        outcome = Outcome(loss_sum, int(tokens), norm.item(), self.provider.step_metrics())
         if updates := outcome.is_finite and tokens > 0:
             self.optimizer.update_average()
         if balance := self.provider.balance:
             outcome = outcome._replace(details=balance.finish(self._routers, step.work.tokens, updates))
-        if self.provider.vsa_sparsity is not None:
-            outcome = outcome._replace(details={"vsa_sparsity": self.provider.source.vsa_sparsity})  # type: ignore[attr-defined]
         return outcome
 
     def evaluate(self, step: Step) -> Outcome:

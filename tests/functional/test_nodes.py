@@ -57,6 +57,7 @@ def two_nodes(model, data, run):
             node.crash()
 
 
+@pytest.mark.wide
 def test_a_killed_node_stops_the_other_and_a_restart_is_exact(tiny, tmp_path):
     model, data = tiny(), write_rows(tmp_path / "rows.jsonl", token_rows(20))
     run = tmp_path / 'it\'s "a" $$ ${local_rank} run'

@@ -46,7 +46,7 @@ def assert_matches(folder, layout):
     assert report.matches
 
 
-@pytest.mark.parametrize("packing", ["pack=true", "pack=false"])
+@pytest.mark.parametrize("packing", ["pack=true", pytest.param("pack=false", marks=pytest.mark.wide)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_llama(tiny, layout, packing):
     assert_matches(tiny("llama", tie_word_embeddings=packing == "pack=true"), f"{layout} {packing}")
@@ -58,6 +58,7 @@ def test_every_family_on_one_rank(tiny, family):
     assert_matches(tiny(family), "")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("layout", FAMILY_LAYOUTS)
 @pytest.mark.parametrize("family", [name for name in MODEL_TYPES if name != "llama"])
 def test_other_families(tiny, family, layout):

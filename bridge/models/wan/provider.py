@@ -47,6 +47,9 @@ class WanProvider(Provider):
             sparsity = min(sparsity, round(rate * (iteration // interval), 12))
         self.source.vsa_sparsity = sparsity
 
+    def step_metrics(self) -> dict[str, Any]:
+        return {} if self.vsa_sparsity is None else {"vsa_sparsity": self.source.vsa_sparsity}
+
     def transformer_settings(self) -> dict[str, Any]:
         activation = functools.partial(torch.nn.functional.gelu, approximate="tanh")
         mlp = {"gated_linear_unit": False, "activation_func": activation, "use_te_activation_func": False}
