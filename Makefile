@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(shell command -v python3.12 python3))
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest test-gpu test-install test-benchmarks gpu-check gpu-check-rehearsal lint
+.PHONY: demo test test-wide test-docs test-oldest test-gpu test-install test-benchmarks gpu-check gpu-check-rehearsal lint
 
 demo: .venv/installed
 	$(BIN)/bridge train finetune --hf-path HuggingFaceTB/SmolLM2-135M-Instruct --data-path examples/demo_chat.jsonl \
@@ -11,7 +11,14 @@ demo: .venv/installed
 	    'logger.sample_prompts=["Who are you?", "What is Bridge?"]'
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not wide"
+
+# More layouts and combinations, and two nodes.
+test-wide: .venv/installed
+	$(BIN)/pytest -m wide
+
+test-docs: .venv/installed
+	$(BIN)/pytest tests/docs.py
 
 test-gpu: .venv/installed
 	BRIDGE_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu
