@@ -37,7 +37,7 @@ class DatasetConfig:
     validation_fraction: float = 0.0  # the share of the samples that is held out instead
     streaming: bool = False  # tokenise while training, with no cache
     shuffle_buffer: int = 10_000  # records that a stream shuffles together
-    num_workers: int | None = None  # tokenising processes and decoding threads; by default one per core, up to 16
+    num_workers: int | None = None  # by default a process a core (up to 16) tokenises, and 4 threads a rank decode
     cache_dir: str | None = None  # for tokenised data; by default $HF_HOME/bridge
     caption_prompt: str = "Describe this image."  # the question of an Energon captioning sample
     media_folder: str | None = None  # where paths of images and videos start; by default at their data file

@@ -15,9 +15,9 @@ from bridge.errors import BridgeError
 from bridge.layers import sparse_cpu
 from bridge.layers.attention_kernels import Segments, attend
 from bridge.layers.self_check import check_on_gpu
+from bridge.layers.video_row import Grid
 from bridge.runtime.device import upload
 
-Grid = tuple[int, int, int]
 TILE_SIDE = 4
 
 
@@ -45,7 +45,7 @@ def sparse_attention(
     if gate is not None:
         coarse = (scores.softmax(-1) @ value_means).transpose(0, 1).to(output.dtype)
         output = output.addcmul(_Tile.apply(gate, tiling), coarse[:, None])
-    return _Untile.apply(output, tiling)
+    return _Tile.apply(output, tiling, True)
 
 
 def masked_reference(
@@ -109,27 +109,16 @@ def _tiling(grid: Grid, on_gpu: bool) -> _Tiling:
 
 
 class _Tile(torch.autograd.Function):
-    """Tiling and untiling are each other's backward. Autograd's own would zero a tensor and add into it."""
+    """Tiling and going back are each other's gradient. Autograd's own would zero a tensor and add into it."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, tiling: _Tiling) -> torch.Tensor:
-        ctx.tiling = tiling
-        return tiling.tile(tensor)
+    def forward(ctx: Any, tensor: torch.Tensor, tiling: _Tiling, back: bool = False) -> torch.Tensor:
+        ctx.undo = tiling.tile if back else tiling.untile
+        return tiling.untile(tensor) if back else tiling.tile(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.tiling.untile(gradient), None
-
-
-class _Untile(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, tiling: _Tiling) -> torch.Tensor:
-        ctx.tiling = tiling
-        return tiling.untile(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.tiling.tile(gradient), None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.undo(gradient), None, None
 
 
 class _FineAttention(torch.autograd.Function):

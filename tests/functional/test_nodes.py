@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.functional.test_resume import assert_same_run, checkpoints, logged, wait_until
