@@ -99,6 +99,10 @@ def check_config(config: Config, ranks: int | None = None) -> None:
             "profiling.profile_step_end needs a profiling.profile_step_start that is no later.",
         ),
         (
+            profiling.profile_ranks != [0] and not profiling.profile_step_start,
+            "profiling.profile_ranks needs profiling.profile_step_start.",
+        ),
+        (
             ranks and not set(profiling.profile_ranks) <= set(range(ranks)),
             f"profiling.profile_ranks must be among this job's {ranks} ranks.",
         ),
