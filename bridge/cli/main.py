@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import signal
 import sys
 import time
@@ -36,7 +37,9 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.exit(130)
     except (BridgeError, OSError) as error:
         _fail(f"bridge: error: {error}")
-    except Exception:
+    except Exception as error:
+        if _has_joined() and re.search(r"Connection (closed|reset) by peer", str(error)) and "gloo" in str(error):
+            _fail("bridge: error: Another rank has died or cannot be reached. See its log, then run the job again.")
         _fail(traceback.format_exc())
 
 

@@ -12,18 +12,17 @@ from bridge.recipes.generic import finetune, lora, pretrain
 from bridge.training.config import Config
 
 RECIPES: dict[str, Callable[[], Config]] = {"pretrain": pretrain, "finetune": finetune, "lora": lora}
-RECIPES |= {
-    name: item
-    for family in (llama, llama4, qwen, qwen_vl, deepseek, wan)
-    for name, item in vars(family).items()
-    if name.endswith("_config")
-}
 
 
 def __getattr__(name: str) -> Callable[[], Config]:
     with contextlib.suppress(KeyError):
         return RECIPES[name.replace("_finetune_config", "_sft_config").replace("_peft_config", "_lora_config")]
     raise AttributeError(f"{name} is not a recipe. {did_you_mean(name, RECIPES)}")
+
+
+for _family in (llama, llama4, qwen, qwen_vl, deepseek, wan):
+    RECIPES |= {name: item for name, item in vars(_family).items() if name.endswith("_config")}
+    vars(_family)["__getattr__"] = __getattr__  # Megatron-Bridge's scripts import those spellings from a family
 
 
 def load_recipe(name: str) -> Config:

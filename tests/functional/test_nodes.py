@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from bridge.runtime import world
 from tests.functional.test_resume import assert_same_run, checkpoints, logged, wait_until
-from tests.support import succeeds, token_rows, train_words, write_rows
+from tests.support import assert_refused, bridge, succeeds, token_rows, train_words, write_rows
 
 NODE = Path(__file__).parents[2] / "docker/bridge-node"
 STEPS = 24
@@ -82,3 +83,12 @@ def test_a_killed_node_stops_the_other_and_a_restart_is_exact(tiny, tmp_path):
     assert logged(run) == STEPS
     succeeds(*train_words(model, data, tmp_path / "whole", *SETTINGS))
     assert_same_run(run, tmp_path / "whole")
+
+
+def test_a_lost_rank_is_reported_without_a_traceback(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("[gloo/transport/tcp/pair.cc:545] Read error [127.0.0.1]:63171: Connection reset by peer.")
+
+    world.join()
+    monkeypatch.setattr("bridge.training.api.pretrain", fail)
+    assert_refused(bridge("train", "pretrain"), "Another rank has died")
