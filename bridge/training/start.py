@@ -13,7 +13,7 @@ from bridge.models.layout import BALANCING, FREEZING, SPARSITY
 from bridge.models.pipeline import Pipeline
 from bridge.models.provider import Provider
 from bridge.training.batches import Progress, last_iteration
-from bridge.training.config import Config
+from bridge.training.config import FP8, Config
 from bridge.training.optimizer import MASTER
 from bridge.training.overrides import leaves
 from bridge.training.run_folder import EXPORT
@@ -69,7 +69,7 @@ def _identity(config: Config, provider: Provider, corpus: Corpus, weights: str, 
     values = {f"model.hf_config.{key}": value for key, value in leaves(hf) if not key.endswith(_COSMETIC)}
     values |= {f"model.{name}": getattr(config.model, name) for name in (*BALANCING, *FREEZING, *SPARSITY)}
     values |= {WEIGHTS: weights, _DATA: corpus.fingerprint, "rng.seed": config.rng.seed}
-    values |= {"mixed_precision": str(provider.params_dtype).removeprefix("torch.")}
+    values |= {"mixed_precision": FP8 if provider.uses_fp8 else str(provider.params_dtype).removeprefix("torch.")}
     values |= {"train.global_batch_size": config.train.global_batch_size, "train.train_iters": last}
     values |= {f"optimizer.{k}": schedule.pop(k, v) for k, v in dataclasses.asdict(config.optimizer).items()}
     values |= {f"scheduler.{k}": v for k, v in schedule.items()}

@@ -156,6 +156,7 @@ USERS_COMMAND = """--recipe qwen3_vl_8b_finetune_config --dataset-type energon m
     optimizer.clip_grad=0.5 scheduler.lr_warmup_iters=10000 scheduler.lr_decay_iters=112632
     ddp.use_distributed_optimizer=true model.attention_backend=flash model.sequence_parallel=true
     model.recompute_granularity=full model.recompute_method=uniform model.recompute_num_layers=1
+    ddp.data_parallel_sharding_strategy=optim_grads_params
     logger.filter_warnings=false logger.logging_level=20 logger.log_interval=1"""
 
 

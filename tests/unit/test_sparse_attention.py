@@ -62,7 +62,9 @@ def assert_all_tiles_equal_dense(grid, scale, dtype, device="cpu", **sizes):
         tiling = vsa._tiling(grid, query.is_cuda)
         tiles, tiled = len(tiling.lengths), [vsa._Tile.apply(x, tiling) for x in (query, key, value)]
         chosen = torch.rand(query.shape[1], tiles, tiles, device=device).argsort()
-        return vsa._Untile.apply(vsa._FineAttention.apply(*tiled, chosen, tiling.lengths, vsa._kernels(query)), tiling)
+        return vsa._Tile.apply(
+            vsa._FineAttention.apply(*tiled, chosen, tiling.lengths, vsa._kernels(query)), tiling, True
+        )
 
     fused, gradient = random_inputs(grid, scale, dtype, **sizes)
     found = results_of(all_tiles, fused.to(device), gradient)
