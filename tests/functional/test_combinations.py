@@ -115,8 +115,17 @@ class Lottery:
         self.unseen.discard(option := next(filter(accepts, ranked)))
         return option
 
+    def _pick_model(self):
+        """Each has its turn. Then come the settings that those turns missed, each with a model that takes it."""
+        if waiting := [name for name in MODELS if name in self.unseen]:
+            return self._pick(waiting)
+        if not (missed := [setting for setting in itertools.chain(*JOBS) if setting in self.unseen]):
+            return self._pick(MODELS)
+        config = changed(Config(), setting := self._pick(missed))
+        return f"{self._pick(MODEL_TYPES, lambda name: not refusal(config, self.open_model(name, False), 1))} {setting}"
+
     def _draw(self):
-        family, _, own = self._pick([name for name in MODELS if name in self.unseen] or MODELS).partition(" ")
+        family, _, own = self._pick_model().partition(" ")
         model, refused = self.open_model(family, (precision := self._pick(PRECISIONS)) == FP8), []
         start = changed(Config(), f"mixed_precision={precision}")
 
