@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from bridge.data.sample import Sample
 from bridge.models.pretrained import Pretrained
 from bridge.preflight.reference import judge_text, probe_samples
 from bridge.preflight.video_reference import judge_video, probe_clips
@@ -27,9 +28,10 @@ from bridge.weights.live import Gatherer, unwrapped
 Fragment = tuple[int | None, np.ndarray, np.ndarray]  # a layer's outputs, or with None the losses, of some tokens
 
 
-def observe(engine: Engine, samples: Sequence[Any], sizes: Sequence[int]) -> list[Fragment]:
+def observe(engine: Engine, samples: Sequence[Any]) -> list[Fragment]:
     """Run the forward and backward passes, and return what every rank saw."""
     fragments: list[Fragment] = []
+    sizes = [len(sample.inputs) if isinstance(sample, Sample) else engine.task.size(sample) for sample in samples]
     starts = np.cumsum([0, *sizes])
 
     def record(tokens: np.ndarray, layer: Any, _: Any, output: Any) -> None:
@@ -90,11 +92,11 @@ def compare(config: Config) -> tuple[float, dict[str, float], dict[str, float]] 
     count, seed = config.train.global_batch_size, config.rng.seed
     if isinstance(task := engine.task, FlowMatching):
         clips = probe_clips(model, count, seed)
-        fragments = observe(engine, clips, [task.size(clip) for clip in clips])
+        fragments = observe(engine, clips)
         judge = functools.partial(judge_video, task, clips, weights)
     else:
         samples = probe_samples(model, count, seq_length(config, model), seed)
-        fragments = observe(engine, samples, [len(sample.inputs) for sample in samples])
+        fragments = observe(engine, samples)
         judge = functools.partial(judge_text, provider, samples)
     if is_judge := dist.get_rank() == 0:
         expected, their_gradients = judge()

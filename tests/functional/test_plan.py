@@ -142,7 +142,7 @@ def words(tmp_path):
 def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_read(tiny, tmp_path, words):
     (folder := tmp_path / "model").mkdir()
     (folder / "config.json").write_bytes((tiny() / "config.json").read_bytes())
-    result = bridge(*words(folder), "model.hf_config.intermediate_size=10000000000")
+    result = bridge(*words(folder), "model.hf_config.intermediate_size=9000000", "model.hf_config.hidden_size=36000")
     assert_refused(result, "does not fit", "optimizer state", "`bridge plan`", "--gpus 1", "`lora`")
     assert not (tmp_path / "run").exists()
 
