@@ -133,7 +133,6 @@ class Provider(ModelConfig):
     def empty_chunks(self) -> list[Any]:
         with cpu.constructing(), warnings.catch_warnings(action="ignore"):
             config, self.balance = self.transformer_config(), self._balance()
-            config.has_fp8_products, config.cp_variant = self.uses_fp8, self.cp_comm_type  # for Bridge's own layers
             stages = range(self.chunks_per_rank) if self.chunks_per_rank > 1 else [None]
             chunks = [self.provide(config, stage) for stage in stages]
         for chunk in chunks:
@@ -173,7 +172,9 @@ class Provider(ModelConfig):
         return Balance(decoder.layers, decoder.experts.count, coefficient, default if rate is None else rate)
 
     def transformer_config(self) -> TransformerConfig:
-        return TransformerConfig(**self.transformer_settings())
+        config = TransformerConfig(**self.transformer_settings())
+        config.has_fp8_products, config.cp_variant = self.uses_fp8, self.cp_comm_type  # for Bridge's own layers
+        return config
 
     def transformer_settings(self) -> dict[str, Any]:
         decoder, hf = self.source.decoder, self.source.config

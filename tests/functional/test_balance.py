@@ -50,6 +50,7 @@ def reference_step(folder, rows, coefficient):
         ("pp=2 dp=2 ep=2 pack=false recompute=selective", False),
     ],
 )
+@pytest.mark.wide
 def test_the_balance_loss_has_one_weight(tiny, tmp_path, layout, is_all_supervised):
     rows = [row | {"labels": row["input_ids"]} for row in ROWS] if is_all_supervised else ROWS
     data = write_rows(tmp_path / "rows.jsonl", rows)

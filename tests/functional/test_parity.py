@@ -103,6 +103,7 @@ def test_rope_scaling(tiny, tmp_path, scaling, is_old_spelling):
         ("deepseek_v3", "tp=2 cp=2 ep=4 etp=1 pp=2 vpp=2"),
     ],
 )
+@pytest.mark.wide
 def test_expert_parallelism(tiny, family, layout):
     assert_matches(tiny(family), layout)
 
@@ -116,6 +117,7 @@ def test_expert_parallelism(tiny, family, layout):
         ("qwen3_vl", "pp=3 vpp=2 recompute=full"),  # DeepStack's features cross two stages
     ],
 )
+@pytest.mark.wide
 def test_images_across_ranks(tiny, family, layout):
     assert_matches(tiny(family), layout)
 

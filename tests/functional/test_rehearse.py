@@ -34,6 +34,7 @@ def test_a_planted_normalisation_fault_is_named(tiny):
     assert "FAIL" in str(verdict)
 
 
+@pytest.mark.wide
 def test_it_needs_only_a_config_and_uses_the_jobs_samples(tiny, tmp_path):
     (model := tmp_path / "model").mkdir()
     shutil.copy(tiny("qwen3_vl_moe") / "config.json", model)
@@ -50,6 +51,7 @@ def test_it_needs_only_a_config_and_uses_the_jobs_samples(tiny, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.wide
 def test_video(wan):
     assert rehearse(recipes.pretrain(str(wan), vsa_sparsity=0.5, **layout(cp=2)), 2).passes
 

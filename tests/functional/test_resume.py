@@ -116,6 +116,7 @@ def test_a_refused_resume_is_no_longer_marked_as_preempted(tiny, data, tmp_path)
     assert_refused(bridge(*words), "finished run, but no checkpoint")
 
 
+@pytest.mark.wide
 def test_resume_on_other_layouts(tiny, data, tmp_path):
     model, run = tiny("llama", tie_word_embeddings=True), tmp_path / "run"
     succeeds(*train_words(model, data, tmp_path / "whole", "", STEPS))
@@ -157,6 +158,7 @@ def logged(run):
     return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
 
 
+@pytest.mark.wide
 def test_sigkill_at_random_moments(tiny, data, tmp_path):
     settings = ["train.train_iters=24", "checkpoint.save_interval=1", "checkpoint.most_recent_k=1"]
     run, chance, torn_saves = tmp_path / "run", random.Random(0), 0

@@ -188,6 +188,7 @@ def test_real_model_on_chat_data_offline(tmp_path):
     shutil.rmtree(tmp_path / "run")
 
 
+@pytest.mark.wide
 def test_torchrun_across_two_nodes(tiny, data, tmp_path):
     words = train_words(tiny(), data, tmp_path / "nodes", "cp=2")
     del words[words.index("--nproc") : words.index("--nproc") + 2]

@@ -176,6 +176,7 @@ def energon(tmp_path):
     return tmp_path / "set"
 
 
+@pytest.mark.wide
 def test_the_same_loss_at_cp_3_as_at_cp_1_on_energon(tiny, tmp_path, energon):
     model = with_processor(tiny, tmp_path, "qwen3_vl")
     succeeds("import", "--hf-model", model, "--megatron-path", tmp_path / "checkpoint")

@@ -279,6 +279,7 @@ def run_of(config_of):
 
 
 @pytest.mark.parametrize("key", OBSERVED)
+@pytest.mark.wide
 def test_a_key_changes_the_run(run_of, key):
     _, settings, observe = OBSERVED[key]
     assert observe(run_of(with_key(key))) != observe(run_of(settings))
