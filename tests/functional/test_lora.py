@@ -105,6 +105,7 @@ def _gradients(config, output):
         ("deepseek_v3", "tp=2 cp=2 ep=2", None),
     ],
 )
+@pytest.mark.wide
 def test_losses_and_gradients_equal_pefts(tiny, tmp_path, family, layout, targets):
     reference = random_adapter(tiny(family), tmp_path / "adapter", targets)
     config, ranks = configured(recipes.lora(str(tiny(family))), layout, "mixed_precision=fp32", "model.seq_length=96")
@@ -143,6 +144,7 @@ def test_an_export_gives_the_same_logits_in_peft_and_merged(tiny, data, tmp_path
     assert (base_model(model)(IDS).logits - adapted.logits).abs().max() > 0.1
 
 
+@pytest.mark.wide
 def test_it_starts_as_the_base_and_alike_on_every_layout(tiny, data, tmp_path):
     model = tiny("qwen3_moe")
     succeeds(*train_words(model, data, tmp_path / "full"))

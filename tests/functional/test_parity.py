@@ -133,6 +133,7 @@ def test_images_across_ranks(tiny, family, layout):
         ("deepseek_v3", "cp=2 comm=a2a"),
     ],
 )
+@pytest.mark.wide
 def test_kinds_of_context_parallelism(tiny, family, layout):
     assert_matches(tiny(family), layout)
 
@@ -165,6 +166,7 @@ def test_bf16_stays_near_fp32(tiny):
     assert report.matches, str(report)
 
 
+@pytest.mark.wide
 def test_real_model():
     report = report_of("HuggingFaceTB/SmolLM2-135M-Instruct", "cp=3 train.global_batch_size=3")
     assert len(report.outputs) == 30

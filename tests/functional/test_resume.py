@@ -75,6 +75,7 @@ def cut_back(whole, run, step):
         ("qwen3_moe", "dp=2 ep=2 peft.dim=4 mixed_precision=bf16_mixed model.moe_aux_loss_coeff=0.1"),
     ],
 )
+@pytest.mark.wide
 def test_resume_is_bit_identical(tiny, data, tmp_path, family, layout):
     model, settings = tiny(family), [STEPS, "checkpoint.save_interval=3"]
     succeeds(*train_words(model, data, tmp_path / "whole", layout, *settings))

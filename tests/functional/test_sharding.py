@@ -29,6 +29,7 @@ def assert_same_steps(run, expected, first=0, tolerance=1e-4):
     ("recipe", "layout"),
     [pytest.param("finetune", "cp=3 recompute=full", marks=pytest.mark.oldest), ("lora", "tp=2 dp=4 replicas=2")],
 )
+@pytest.mark.wide
 def test_it_resumes_from_and_to_another_layout(tiny, data, tmp_path, recipe, layout):
     def run(name, layout, *overrides):
         overrides = ["dataset.validation_fraction=0.2", "train.eval_interval=2", *overrides]

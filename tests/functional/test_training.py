@@ -155,6 +155,7 @@ def test_a_batch_with_no_supervised_token_changes_nothing(tiny, tmp_path):
     assert column(tmp_path / "a", "loss") == [0, *column(tmp_path / "b", "loss")]
 
 
+@pytest.mark.wide
 def test_real_model_on_chat_data_offline(tmp_path):
     chats = [
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
