@@ -23,8 +23,8 @@ import torch
 from benchmarks.inputs import SEED, batches_of, hf_weights, labels_of, open_model
 from benchmarks.workloads import PAD_TOKEN, Workload
 from bridge import recipes
-from bridge.data.clip import TEXT_LENGTH
 from bridge.data.sample import IGNORED, Sample
+from bridge.models.pipeline import TEXT_LENGTH
 from bridge.models.pretrained import Pretrained
 from bridge.peft import LoRA
 from bridge.runtime.background import in_background

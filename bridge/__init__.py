@@ -26,17 +26,7 @@ _HOMES = {
     "pretrain": "training.api",
     "register_family": "models.families",
 }
-__all__ = [
-    "AutoBridge",
-    "BridgeError",
-    "Config",
-    "Decoder",
-    "Family",
-    "Preempted",
-    "finetune",
-    "pretrain",
-    "register_family",
-]
+__all__ = [*_HOMES]
 
 
 def __getattr__(name: str) -> Any:

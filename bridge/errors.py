@@ -1,8 +1,9 @@
 """How a job ends early, and the checks that word their own refusal."""
 
+import contextlib
 import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 
 class BridgeError(Exception):
@@ -31,3 +32,14 @@ def require_at_least(minimum: float, values: Mapping[str, float | None]) -> None
     for key, value in values.items():
         if value is not None and not minimum <= value < math.inf:
             raise BridgeError(f"{key} must be at least {minimum}, not {value}.")
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the import of an optional package."""
+    try:
+        yield
+    except ImportError as error:
+        raise BridgeError(
+            f"This needs Bridge's `{extra}` extra ({error}): pip install 'hf-megatron[{extra}]'."
+        ) from error

@@ -43,22 +43,20 @@ def _plan(args: argparse.Namespace) -> None:
     print(json.dumps(entries, indent=2))
 
 
-def _name(plan: "Plan") -> str:
-    from bridge.preflight import plan as keys
+def _name(planner: "Planner", plan: "Plan") -> str:
+    from bridge.preflight.layouts import with_layout
 
-    layout = plan.layout
-    axes = {"TP": keys.TP, "PP": keys.PP, "VPP": keys.VPP, "CP": keys.CP, "EP": keys.EP}
-    words = [f"{axis}={layout[key]}" for axis, key in axes.items() if (layout[key] or 1) > 1]
-    words += [f"ETP={layout[keys.ETP]}"] * (layout[keys.ETP] not in (None, layout[keys.TP]))
-    words += [f"DP={plan.data_parallel_size}", f"MBS={layout[keys.MICRO_BATCH]}"]
-    if layout[keys.CP_COMM]:
-        words.append(layout[keys.CP_COMM])
-    if layout[keys.SHARDING] == keys.FULLY_SHARDED:
-        words.append("hybrid" if layout[keys.INSTANCES] > 1 else "sharded")
-    if layout[keys.METHOD] == "block":
-        words.append(f"recompute={layout[keys.LAYERS] or 1}/chunk")
-    elif layout[keys.RECOMPUTE]:
-        words.append(f"recompute={layout[keys.RECOMPUTE]}")
+    config = with_layout(planner.config, plan.layout)
+    model, ddp = config.model, config.ddp
+    words = [*model.axes(planner.gpus), f"MBS={config.train.micro_batch_size}"]
+    if model.cp_comm_type:
+        words.append(model.cp_comm_type)
+    if ddp.shards_parameters:
+        words.append("hybrid" if ddp.num_distributed_optimizer_instances > 1 else "sharded")
+    if model.recompute_method == "block":
+        words.append(f"recompute={model.recompute_num_layers or 1}/chunk")
+    elif model.recompute_granularity:
+        words.append(f"recompute={model.recompute_granularity}")
     return " ".join(words)
 
 
@@ -75,10 +73,10 @@ def _print_table(planner: "Planner", plans: list["Plan"]) -> None:
         f"samples of {planner.seq_length:,} tokens.\nLayouts that fit in {gpu.usable_gb:.1f} GiB: {len(plans):,}. "
         "Memory is that of the fullest GPU.\n"
     )
-    width = max(len(_name(plan)) for plan in rows.values())
+    width = max(len(_name(planner, plan)) for plan in rows.values())
     print(f"{'':<8}{'layout':<{width}}", *(f"{heading:>7}" for heading in _HEADINGS))
     for label, plan in rows.items():
         memory = (f"{size:>7.1f}" for size in (*plan.memory_parts_gb.values(), plan.memory_gb))
         speed = f"{plan.step_seconds:>7.2f} {plan.tokens_per_second_per_gpu:>12,.0f}"
-        print(f"{label:<8}{_name(plan):<{width}}", *memory, speed)
+        print(f"{label:<8}{_name(planner, plan):<{width}}", *memory, speed)
     print(f"\n{note}For the first, add to `bridge train`:\n{shlex.join(planner.overrides(plans[0]))}")

@@ -75,11 +75,4 @@ def _list_recipes(args: argparse.Namespace) -> None:
 
     for name, recipe in RECIPES.items():
         model = recipe().model
-        sizes = {"TP": model.tensor_model_parallel_size, "PP": model.pipeline_model_parallel_size}
-        sizes |= {
-            "VPP": model.chunks_per_rank,
-            "CP": model.context_parallel_size,
-            "EP": model.expert_model_parallel_size,
-        }
-        layout = " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1)
-        print(f"{name:<38}{model.hf_path or recipe.__doc__:<48}{layout}".rstrip())
+        print(f"{name:<38}{model.hf_path or recipe.__doc__:<48}{' '.join(model.axes())}".rstrip())

@@ -61,15 +61,15 @@ class Cache:
         """Of the files' content, reading at most `budget` bytes of each. Large files are read once per version."""
         stats = [(str(file.resolve()), file.stat()) for file in files]
         if sum(stat.st_size for _, stat in stats) < _CHEAP_BYTES:
-            return _digest_files(files, budget)
+            return digest_files(files, budget)
         name = "digest-" + digest_of(budget, [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats])
         if self.folder.exists() and not os.access(self.folder, os.W_OK) and not (self.folder / name).exists():
-            return _digest_files(files, budget)  # a cache that was prepared elsewhere may be mounted read-only
-        entry = self.entry(name, lambda draft: (draft / "digest").write_text(_digest_files(files, budget)))
+            return digest_files(files, budget)  # a cache that was prepared elsewhere may be mounted read-only
+        entry = self.entry(name, lambda draft: (draft / "digest").write_text(digest_files(files, budget)))
         return (entry / "digest").read_text()
 
 
-def _digest_files(files: list[Path], budget: int | None) -> str:
+def digest_files(files: list[Path], budget: int | None) -> str:
     digest = hashlib.sha256()
     for file in files:
         size = file.stat().st_size

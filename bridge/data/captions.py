@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bridge.data.config import DatasetConfig
-from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Media, naming
+from bridge.data.faults import naming
+from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Media
 from bridge.data.readers import file_format, read_file
 from bridge.data.records import parse_captioned
 from bridge.data.sources import find_source
@@ -20,6 +21,10 @@ class Captioned:
     media: Media
     captions: list[str]
     origin: str
+
+    @property
+    def name(self) -> str:
+        return file if isinstance(file := self.media.files[0], str) else self.origin
 
 
 def read_captioned(config: DatasetConfig) -> Iterator[Captioned]:

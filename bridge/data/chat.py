@@ -13,7 +13,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from bridge.data.media import BadRecord
+from bridge.data.faults import BadRecord
 from bridge.data.parts import KINDS
 from bridge.data.records import Chat, Record
 

@@ -11,12 +11,11 @@ import numpy as np
 from bridge.data.cache import SAMPLED_BYTES, Cache, digest_of
 from bridge.data.clip import NOISE_LEVELS, Clip
 from bridge.data.config import VISION_KEYS, DatasetConfig
-from bridge.data.corpus import chain, held_out_index, held_out_size
-from bridge.data.documents import Samples
+from bridge.data.held_out import held_out
 from bridge.data.latents import PREPARE_HINT, Fit, Latents
 from bridge.data.order import BlendedFeed, shuffled
 from bridge.data.readers import file_format
-from bridge.data.sample import Corpus
+from bridge.data.sample import Corpus, Samples, chain
 from bridge.data.sources import find_source
 from bridge.errors import BridgeError
 
@@ -44,7 +43,7 @@ def open_clips(
 
     # The spare room is for the threads that still read one window as the next begins.
     sources = [open_latents(path, config, window_bytes * 5 // 4) for path in paths]
-    held = [_held_out(len(latents), config.validation_fraction) for latents in sources]
+    held = [np.fromiter(held_out(len(latents), config.validation_fraction), int) for latents in sources]
     training = [
         _Rows(latents, np.delete(np.arange(len(latents)), out)) for latents, out in zip(sources, held, strict=True)
     ]
@@ -58,7 +57,8 @@ def open_clips(
     fingerprint = digest_of(digests, feed.shares.round(12).tolist(), settings)
     # Weighted sources end their epochs at different times.
     epoch_size = sum(map(len, training)) if weights is None or len(paths) == 1 else None
-    return Corpus(feed, epoch_size, _at_each_noise_level(chain(validation)), fingerprint)
+    groups = [f"loss_at_noise_{level}" for level in NOISE_LEVELS]
+    return Corpus(feed, epoch_size, _at_each_noise_level(chain(validation)), fingerprint, validation_groups=groups)
 
 
 def _find_latents(path: str, config: DatasetConfig) -> list[Path]:
@@ -83,11 +83,6 @@ def _download(repository: str, revision: str | None) -> str:
         raise BridgeError(
             f"{repository} is not a file or folder here, and cannot be loaded from the hub: {error}\nCheck the path."
         ) from error
-
-
-def _held_out(size: int, fraction: float) -> np.ndarray:
-    count = held_out_size(size, fraction) if fraction else 0
-    return np.array([held_out_index(index, size, count) for index in range(count)], dtype=np.int64)
 
 
 def _at_each_noise_level(clips: Sequence[Clip]) -> Samples[Clip]:

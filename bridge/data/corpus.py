@@ -1,23 +1,20 @@
 """Opens a run's data."""
 
-import bisect
-import itertools
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from bridge.data.cache import SAMPLED_BYTES, digest_of
 from bridge.data.config import VISION_KEYS, DatasetConfig
-from bridge.data.documents import Documents, Samples, cut_samples, mock_samples, require_supervision
+from bridge.data.documents import Documents, cut_samples, mock_samples, require_supervision
 from bridge.data.encoder import Encoder
 from bridge.data.energon import EnergonSplit
+from bridge.data.held_out import split
 from bridge.data.indexed import open_indexed
-from bridge.data.order import BlendedFeed, shuffled
+from bridge.data.order import BlendedFeed
 from bridge.data.prepared import open_prepared, source_key
 from bridge.data.readers import file_format
-from bridge.data.sample import Corpus, Sample
+from bridge.data.sample import Corpus, Samples, chain
 from bridge.data.sources import Source, find_source
 from bridge.data.stream import StreamFeed
 from bridge.data.vision import Vision
@@ -55,8 +52,8 @@ def open_corpus(
 
     def prepare(source: Source) -> _Opened:
         if source.energon:
-            split = energon(source)
-            return _Opened(split.samples(), split.digest(), split.size)
+            opened = energon(source)
+            return _Opened(opened.samples(), opened.digest(), opened.size)
         documents = open_documents(source, tokenizer_folder, vocab_size, trust_remote_code)
         samples = cut_samples(documents, source.config, seq_length, vocab_size)
         require_supervision(samples.supervised(), source.path, seq_length)
@@ -79,7 +76,7 @@ def open_corpus(
     prepared = [prepare(source) for source in sources] or [mock]
     training, counts = [each.samples for each in prepared], [each.size for each in prepared]
     if config.validation_fraction:
-        splits = [_hold_out(each.whole(), config.validation_fraction) for each in prepared]
+        splits = [split(each.whole(), config.validation_fraction) for each in prepared]
         training, validation = [kept for kept, _ in splits], [held for _, held in splits]
         counts = [len(samples) for samples in training]
     feed = BlendedFeed(training, weights or [len(samples) for samples in training], order_seed)
@@ -122,40 +119,3 @@ def _refuse_idle_keys(config: DatasetConfig, sources: list[Source]) -> None:
         config.refuse("without an Energon set", "caption_prompt")
     if all(source.indexed for source in sources):
         config.refuse("on data that has no columns", "columns", "media_folder", *VISION_KEYS)
-
-
-def held_out_size(size: int, fraction: float) -> int:
-    count = max(1, round(size * fraction))
-    if count >= size:
-        raise BridgeError(
-            f"dataset.validation_fraction={fraction} leaves none of {size} samples to train on. Lower it."
-        )
-    return count
-
-
-def held_out_index(index: int, size: int, count: int) -> int:
-    """One from each of `count` even stretches: both parts keep the data's order, and need no table."""
-    start, stop = index * size // count, (index + 1) * size // count
-    return start + shuffled(0, stop - start, f"held out {index}")
-
-
-def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
-    """The same samples are held out under every seed, so that runs can be compared."""
-    size, count = len(samples), held_out_size(len(samples), fraction)
-    held = partial(held_out_index, size=size, count=count)
-
-    def kept(index: int) -> Sample:
-        stretch = bisect.bisect_right(range(count), index, key=lambda each: (each + 1) * size // count - each - 1)
-        return samples[index + stretch + (index + stretch >= held(stretch))]
-
-    return Samples(size - count, kept), Samples(count, lambda index: samples[held(index)])
-
-
-def chain[T](parts: Sequence[Sequence[T]]) -> Samples[T]:
-    starts = [0, *itertools.accumulate(map(len, parts))]
-
-    def sample(index: int) -> T:
-        part = bisect.bisect_right(starts, index) - 1
-        return parts[part][index - starts[part]]
-
-    return Samples(starts[-1], sample)

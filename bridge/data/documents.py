@@ -1,15 +1,13 @@
 """Tokenised documents, laid end to end, and the samples that are cut from them."""
 
-import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from bridge.data.config import DatasetConfig
-from bridge.data.sample import IGNORED, Sample
+from bridge.data.sample import IGNORED, Sample, Samples
 from bridge.data.vision import Placed
 from bridge.errors import BridgeError
 
@@ -55,41 +53,6 @@ class Documents:
                     f"{origin}: token id {part[wrong[0]]} is outside the model's vocabulary of {vocab_size}. "
                     "Tokenise the data with this model's tokenizer."
                 )
-
-
-class LeftOut(Exception):
-    """Raised for a sample that turns out, once it is read, not to be trained on."""
-
-
-class Samples[T](Sequence[T]):
-    """Samples that are made when asked for."""
-
-    def __init__(self, size: int, make: Callable[[int], T]) -> None:
-        self.size, self.make = size, make
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, index: Any) -> Any:
-        chosen = range(self.size)[index]
-        return [self.make(each) for each in chosen] if isinstance(chosen, range) else self.make(chosen)
-
-    def without_left_out(self) -> "Samples[T]":
-        """Reads them all."""
-        kept = []
-        for index in range(self.size):
-            with contextlib.suppress(LeftOut):
-                self.make(index)
-                kept.append(index)
-        return Samples(len(kept), lambda index: self.make(kept[index]))
-
-    def supervised(self: "Samples[Sample]", first: int | None = None) -> bool:
-        """Whether there is anything to learn, from all of them or from the first few."""
-        for index in range(self.size)[:first]:
-            with contextlib.suppress(LeftOut):
-                if (self.make(index).targets != IGNORED).any():
-                    return True
-        return False
 
 
 def require_supervision(found: bool, path: str, seq_length: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from bridge.data.chat import ChatTemplate
 from bridge.data.config import DatasetConfig
-from bridge.data.media import BadRecord, naming
+from bridge.data.faults import BadRecord, naming
 from bridge.data.parts import KINDS
 from bridge.data.records import Chat, Completion, Tokens, parse_record
 from bridge.data.sample import IGNORED

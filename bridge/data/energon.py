@@ -15,14 +15,14 @@ import numpy as np
 import yaml
 
 from bridge.data.cache import SAMPLED_BYTES, digest_of
-from bridge.data.documents import Documents, LeftOut, Samples, report_overlong, require_supervision
+from bridge.data.documents import Documents, report_overlong, require_supervision
 from bridge.data.encoder import Encoder
 from bridge.data.energon_records import check_description, read_chat
-from bridge.data.media import naming, needing
+from bridge.data.faults import naming
 from bridge.data.prepared import source_key, warn_of_omission
-from bridge.data.sample import Sample
+from bridge.data.sample import LeftOut, Sample, Samples
 from bridge.data.sources import Source
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, needing
 from bridge.weights.config_files import read_yaml
 
 _PROOF_SAMPLES = 1000  # a split that starts with this many samples and nothing to learn is refused

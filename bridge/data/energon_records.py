@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bridge.data.config import DatasetConfig
-from bridge.data.media import BadRecord
+from bridge.data.faults import BadRecord
 from bridge.data.records import Chat, Record, parse_record
 from bridge.limits import parse_json
 

@@ -13,12 +13,14 @@ from pathlib import Path
 import yaml
 
 from bridge.data.config import VISION_KEYS, DatasetConfig
-from bridge.data.corpus import held_out_index, held_out_size, validation_sources
+from bridge.data.corpus import validation_sources
 from bridge.data.energon_records import CRUDE
-from bridge.data.media import BadRecord, Media, naming, needing
+from bridge.data.faults import BadRecord, naming
+from bridge.data.held_out import held_out
+from bridge.data.media import Media
 from bridge.data.records import Chat, Record, parse_record
 from bridge.data.sources import ENERGON_FOLDER, Source, find_source
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, needing
 from bridge.weights.output import staged
 
 _SHARD_BYTES = 1 << 30
@@ -31,8 +33,6 @@ def write_energon(config: DatasetConfig, folder: Path, overwrite: bool) -> Count
     config.refuse("on the set that is written, which holds the records as they are", *_IDLE_KEYS)
     with needing("energon"):
         from megatron.energon.flavors import BaseWebdatasetFactory
-    if not overwrite and any(folder.glob("[!.]*")):
-        raise BridgeError(f"{folder} is not empty. Choose another --output, or pass --overwrite.")
     counts: Counter[str] = Counter()
     with staged(folder, overwrite, [ENERGON_FOLDER, *(f"{split}-[0-9]*.tar*" for split in _SPLITS)]) as draft:
         with contextlib.ExitStack() as stack:
@@ -65,9 +65,7 @@ def _samples(config: DatasetConfig) -> Iterator[tuple[str, dict[str, bytes]]]:
     if source.energon or source.indexed:
         raise BridgeError(f"{config.path} is prepared already. Train on it as it is.")
     if config.validation_fraction:
-        size = sum(1 for part in source.parts() for _ in part.read())
-        count = held_out_size(size, config.validation_fraction)
-        held = {held_out_index(index, size, count) for index in range(count)}
+        held = set(held_out(sum(1 for part in source.parts() for _ in part.read()), config.validation_fraction))
     for index, parts in enumerate(_packed(source)):
         yield _SPLITS[index in held], parts
     for other in validation_sources(config):

@@ -12,7 +12,7 @@ from bridge.data.cache import SAMPLED_BYTES, Cache, digest_of, spread_blocks
 from bridge.data.documents import Documents
 from bridge.data.sources import Source
 from bridge.errors import BridgeError
-from bridge.weights.output import sync
+from bridge.weights.output import refuse_existing_file, sync
 
 
 def open_indexed(source: Source, vocab_size: int) -> Documents:
@@ -54,8 +54,8 @@ def _read_index(data: Path, index: Path, folder: Path) -> None:
 def output_files(prefix: str, overwrite: bool) -> tuple[Path, Path]:
     prefix = prefix.removesuffix(".bin").removesuffix(".idx")
     data, index = Path(f"{prefix}.bin").expanduser(), Path(f"{prefix}.idx").expanduser()
-    if not overwrite and (existing := [file for file in (data, index) if file.exists()]):
-        raise BridgeError(f"{existing[0]} exists. Choose another --output, or pass --overwrite.")
+    for file in (data, index):
+        refuse_existing_file(file, overwrite)
     return data, index
 
 

@@ -18,10 +18,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from bridge.data.clip import TEXT_LENGTH, Clip
-from bridge.data.media import BadRecord, naming
+from bridge.data.clip import Clip
+from bridge.data.faults import BadRecord, naming
 from bridge.errors import BridgeError
 from bridge.limits import ROW_BYTES, require_within
+from bridge.models.pipeline import TEXT_LENGTH
 
 PREPARE_HINT = "Make latents from videos and captions with `bridge data prepare --output FOLDER`, and train on FOLDER."
 _TENSORS = ("vae_latent", "text_embedding")

@@ -13,20 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from bridge.data.cache import digest_files, digest_of
 from bridge.data.captions import Captioned, read_captioned
-from bridge.data.clip import TEXT_LENGTH
 from bridge.data.clips import TEXT_KEYS
 from bridge.data.config import DatasetConfig
+from bridge.data.faults import BadRecord, naming
 from bridge.data.latents import Encoded, write_latents
-from bridge.data.media import BadRecord, Shape, naming
+from bridge.data.media import Shape
 from bridge.errors import BridgeError, require_at_least
-from bridge.models.pipeline import Pipeline
-from bridge.weights.output import staged
+from bridge.models.pipeline import TEXT_LENGTH, Pipeline
+from bridge.weights.output import refuse_existing, staged, sync
 
 logger = logging.getLogger(__name__)
 
 _MAX_PIXELS, _FPS, _MAX_FRAMES = 480 * 832, 16.0, 81
 _FILE_ROWS = 256
+_SAMPLED_BYTES = 1 << 22  # of each of the encoders' files, to tell them from others
 _TRAINING_KEYS = ("blend", "shuffle", "validation_path", "validation_split", "validation_fraction")
 
 
@@ -37,6 +39,7 @@ class _Cut(NamedTuple):
     step: float  # from one frame to the next, in the video's frames
     window: tuple[float, float, float, float]  # of each frame: left, top, right, bottom
     notes: tuple[str, ...]  # on what is left out
+    digest: str  # of the video and its caption
 
     @property
     def indices(self) -> list[int]:
@@ -49,15 +52,14 @@ def encode_videos(
     """Returns how many clips have each number of frames, height and width."""
     config.refuse("on a video model", *TEXT_KEYS, "min_pixels", "max_tiles")
     config.refuse("on the latents that are written, only on training", *_TRAINING_KEYS, "cache_dir")
-    if not overwrite and any(folder.glob("[!.]*")):
-        raise BridgeError(f"{folder} is not empty. Choose another --output, or pass --overwrite.")
+    refuse_existing(folder, overwrite)
     codec, patch = model.codec(), model.config["patch_size"]
     period, cell = codec.stride[0], math.lcm(codec.stride[1] * patch[1], codec.stride[2] * patch[2])
     if any(side % cell for side in config.image_size or ()):
         raise BridgeError(f"Both sides in dataset.image_size must be multiples of {cell} for this model.")
     require_at_least(cell**2, {"dataset.max_pixels": config.max_pixels})
     workers = max(1, config.worker_count())
-    with staged(folder, overwrite, ["latents-[0-9]*.parquet"]) as draft:
+    with staged(folder, overwrite, ["latents-[0-9]*.parquet"], resumable=True) as draft:
         # The list is read twice and never kept, since it may have the files embedded.
         checked = _ahead(functools.partial(_check, config, period, cell), read_captioned(config), workers)
         cuts = list(tqdm(checked, "Checking", unit=" videos", disable=None, leave=False))
@@ -65,12 +67,31 @@ def encode_videos(
             raise BridgeError(f"{config.path} is empty: it holds no video with a caption.")
         for note, count in collections.Counter(note for cut in cuts for note in cut.notes).items():
             logger.warning("%d of %d videos %s.", count, len(cuts), note)
-        decoded = _ahead(lambda pair: _decode(*pair), zip(read_captioned(config), cuts, strict=True), workers)
-        rows = (_encode(codec, *each) for each in tqdm(decoded, "Encoding", len(cuts), unit=" videos", disable=None))
-        for number, first in enumerate(rows):
-            file = draft / f"latents-{number:05d}.parquet"
-            write_latents(file, itertools.chain([first], itertools.islice(rows, _FILE_ROWS - 1)))
+        encoders = digest_files(model.part_files(), _SAMPLED_BYTES)
+        _write_files(draft, read_captioned(config), cuts, codec, encoders, workers)
     return collections.Counter((cut.shape.frames, cut.shape.height, cut.shape.width) for cut in cuts)
+
+
+def _write_files(
+    draft: Path, records: Iterable[Captioned], cuts: list[_Cut], codec: Any, encoders: str, workers: int
+) -> None:
+    """Until all are there, a file is named by all that went into it, so that a later attempt need not encode it."""
+    groups, pairs = itertools.batched(cuts, _FILE_ROWS), zip(records, cuts, strict=True)
+    files = [draft / digest_of(encoders, number, group) for number, group in enumerate(groups)]
+    is_missing = [not file.exists() for file in files]
+    wanted = [is_missing[index // _FILE_ROWS] for index in range(len(cuts))]
+    decoded = _ahead(lambda pair: _decode(*pair), itertools.compress(pairs, wanted), workers)
+    progress = tqdm(decoded, "Encoding", len(cuts), initial=wanted.count(False), unit=" videos", disable=None)
+    rows = (_encode(codec, *each) for each in progress)
+    for (number, file), first in zip(itertools.compress(enumerate(files), is_missing), rows, strict=True):
+        unfinished = draft / f"latents-{number:05d}.unfinished"
+        write_latents(unfinished, itertools.chain([first], itertools.islice(rows, _FILE_ROWS - 1)))
+        sync(unfinished)
+        unfinished.replace(file)
+    for superseded in set(draft.iterdir()) - set(files):
+        superseded.unlink()
+    for number, file in enumerate(files):
+        file.replace(draft / f"latents-{number:05d}.parquet")
 
 
 def _ahead[T, R](work: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
@@ -103,7 +124,8 @@ def _check(config: DatasetConfig, period: int, cell: int, record: Captioned) -> 
         zoom = 1.0 if only_cropped else min(found.height / height, found.width / width)
         left, top = max(0, (found.width - width * zoom) // 2), max(0, (found.height - height * zoom) // 2)
         window = (left, top, min(found.width, left + width * zoom), min(found.height, top + height * zoom))
-        cut = _Cut(Shape(height, width, frames, fps), step, window, tuple(filter(notes.get, notes)))
+        digest = digest_of(record.media.digest(), record.captions[0], record.name)
+        cut = _Cut(Shape(height, width, frames, fps), step, window, tuple(filter(notes.get, notes)), digest)
         for frame in record.media.frames(sorted({0, cut.indices[-1]})):  # which decodes all between them
             if frame.size != (found.width, found.height):
                 raise BadRecord("the video is not of one size throughout. Encode it again, or remove it.")
@@ -132,9 +154,9 @@ def _decode(record: Captioned, cut: _Cut) -> tuple[Captioned, Shape, Any]:
 
 
 def _encode(codec: Any, record: Captioned, shape: Shape, frames: Any) -> Encoded:
-    caption, file = record.captions[0], record.media.files[0]
+    caption = record.captions[0]
     (text,) = codec.encode_texts([caption])
     if len(text) == TEXT_LENGTH:
         logger.warning("%s: only the caption's first %d tokens are used.", record.origin, TEXT_LENGTH)
-    latent, name = codec.encode_video(frames), file if isinstance(file, str) else record.origin
-    return Encoded(latent, text, caption, name, record.media.kind, shape.width, shape.height, shape.frames, shape.fps)
+    size = shape.width, shape.height, shape.frames, shape.fps
+    return Encoded(codec.encode_video(frames), text, caption, record.name, record.media.kind, *size)

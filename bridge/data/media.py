@@ -1,6 +1,7 @@
 """An image or a video as a record gives it: its size, and its frames."""
 
 import contextlib
+import hashlib
 import io
 import warnings
 from collections import Counter
@@ -9,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from bridge.errors import BridgeError
+from bridge.data.faults import BadRecord
+from bridge.errors import BridgeError, needing
 from bridge.limits import IMAGE_PIXELS, PastLimit, require_within
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
@@ -17,28 +19,6 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpe
 _ORIENTATION = 0x0112  # the EXIF tag; values above 4 swap height and width
 
 warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow warns from half of the limit on
-
-
-class BadRecord(Exception):
-    """What is wrong with a record. Whoever knows its file and line adds them."""
-
-
-@contextlib.contextmanager
-def naming(origin: object) -> Iterator[None]:
-    try:
-        yield
-    except BadRecord as error:
-        raise BridgeError(f"{origin}: {error}") from None
-    except PastLimit as error:
-        raise BridgeError(f"{origin}: this record is refused, as {error}. Shorten or remove it.") from None
-
-
-@contextlib.contextmanager
-def needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise BridgeError(f"This data needs a package that is missing: pip install 'hf-megatron[{extra}]'.") from error
 
 
 class Shape(NamedTuple):
@@ -73,6 +53,13 @@ class Media:
             raise BadRecord(f"{name} does not exist. Paths start at the data file, or dataset.media_folder.") from None
         except Exception as error:  # the decoders share no base class
             raise BadRecord(f"{name} cannot be read ({error}). Replace it, or remove the record.") from error
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for index in range(len(self.files)):
+            with self.open(index) as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:32]
 
     def measured(self) -> "Media":
         return replace(self, known_shape=self.shape()) if self.is_video_file else self

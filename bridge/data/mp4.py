@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.data.media import needing
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, needing
 from bridge.weights.output import replace_file
 
 _BT601 = 6  # FFmpeg's number for the matrix that it converts with; players guess another for large frames

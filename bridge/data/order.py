@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.data.documents import LeftOut
+from bridge.data.sample import LeftOut
 from bridge.errors import BridgeError
 
 

@@ -7,7 +7,8 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from bridge.data.media import BadRecord, Media, check_pixels
+from bridge.data.faults import BadRecord
+from bridge.data.media import Media, check_pixels
 from bridge.limits import parse_json
 
 KINDS = ("image", "video")

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge.data.media import IMAGE_SUFFIXES, BadRecord, Media
+from bridge.data.faults import BadRecord
+from bridge.data.media import IMAGE_SUFFIXES, Media
 from bridge.data.parts import Attachments, locate
 from bridge.data.sample import IGNORED
 from bridge.data.vision import Placed

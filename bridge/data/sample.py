@@ -1,5 +1,8 @@
 """What the data layer hands to the training loop."""
 
+import bisect
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -37,6 +40,51 @@ class Sample:
         return cls(inputs, targets, (len(inputs),), origin, tuple(visuals))
 
 
+class LeftOut(Exception):
+    """Raised for a sample that turns out, once it is read, not to be trained on."""
+
+
+class Samples[T](Sequence[T]):
+    """Samples that are made when asked for."""
+
+    def __init__(self, size: int, make: Callable[[int], T]) -> None:
+        self.size, self.make = size, make
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(self.size)[index]
+        return [self.make(each) for each in chosen] if isinstance(chosen, range) else self.make(chosen)
+
+    def without_left_out(self) -> "Samples[T]":
+        """Reads them all."""
+        kept = []
+        for index in range(self.size):
+            with contextlib.suppress(LeftOut):
+                self.make(index)
+                kept.append(index)
+        return Samples(len(kept), lambda index: self.make(kept[index]))
+
+    def supervised(self: "Samples[Sample]", first: int | None = None) -> bool:
+        """Whether there is anything to learn, from all of them or from the first few."""
+        for index in range(self.size)[:first]:
+            with contextlib.suppress(LeftOut):
+                if (self.make(index).targets != IGNORED).any():
+                    return True
+        return False
+
+
+def chain[T](parts: Sequence[Sequence[T]]) -> Samples[T]:
+    starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def sample(index: int) -> T:
+        part = bisect.bisect_right(starts, index) - 1
+        return parts[part][index - starts[part]]
+
+    return Samples(starts[-1], sample)
+
+
 class Feed[T](Protocol):
     """Training samples in an order that depends on the data and the seed alone, epoch after epoch."""
 
@@ -59,3 +107,4 @@ class Corpus[T]:
     validation: Sequence[T]
     fingerprint: str  # changes with the training samples, but not with where their files lie
     streamed: bool = False  # reading is costly, so one rank reads for all
+    validation_groups: Sequence[str] = ()  # the metrics that its validation samples count towards, in turns

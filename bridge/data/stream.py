@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from bridge.data.documents import Documents, Samples, cut_samples, require_supervision
+from bridge.data.documents import Documents, cut_samples, require_supervision
 from bridge.data.encoder import Batch, Encoder
 from bridge.data.order import check_position, shuffled
 from bridge.data.prepared import Survey, warn_of_omission
 from bridge.data.records import Tokens
-from bridge.data.sample import Sample
+from bridge.data.sample import Sample, Samples
 from bridge.data.sources import Source
 from bridge.data.workers import BATCH_RECORDS, encode_batches, read_batches
 

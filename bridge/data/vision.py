@@ -1,7 +1,6 @@
 """What the model's Hugging Face processor makes of an image or a video."""
 
 import functools
-import hashlib
 import math
 import threading
 from dataclasses import dataclass
@@ -11,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge.data.config import VISION_KEYS, DatasetConfig
-from bridge.data.media import BadRecord, Media, Shape, needing
+from bridge.data.faults import BadRecord
+from bridge.data.media import Media, Shape
 from bridge.data.sample import Visual
-from bridge.errors import BridgeError, require_at_least
+from bridge.errors import BridgeError, needing, require_at_least
 from bridge.limits import VIDEO_PIXELS
 from bridge.weights.config_files import read_json
 
@@ -140,11 +140,7 @@ class Vision:
     def verify(self, media: Media) -> str:
         """Decodes what training will, and returns a digest of the files."""
         self._frames(media)
-        digest = hashlib.sha256()
-        for index in range(len(media.files)):
-            with media.open(index) as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:32]
+        return media.digest()
 
     def pixels(self, media: Media, grid: tuple[int, int, int], origin: str) -> Any:
         import torch

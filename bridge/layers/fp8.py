@@ -59,8 +59,6 @@ def product(left: Quantised, right: Quantised, dtype: torch.dtype) -> torch.Tens
 
 @functools.cache
 def _check_gpu_kernel() -> None:
-    if torch.cuda.get_device_capability() < (8, 9):
-        raise BridgeError(f"{torch.cuda.get_device_name()} has no FP8 arithmetic. Set mixed_precision=bf16_mixed.")
     left, right = (torch.randn((50, size), generator=torch.Generator().manual_seed(size)).cuda() for size in (48, 32))
     found = _product(quantise(left, GRADIENTS).transposed(), quantise(right).transposed(), torch.bfloat16)
     if not (error := float((found - left.T @ right).norm() / found.float().norm())) < 0.1:

@@ -99,8 +99,8 @@ class Head:
     def _hidden(self, places: torch.Tensor) -> torch.Tensor:
         if self.layer.sequence_parallel:
             whole = tensor_parallel.gather_from_sequence_parallel_region(self.hidden_states, group=self.group)
-            return whole.flatten(0, 1).index_select(0, places)
-        whole = tensor_parallel.copy_to_tensor_model_parallel_region(self.hidden_states, group=self.group)
+        else:
+            whole = tensor_parallel.copy_to_tensor_model_parallel_region(self.hidden_states, group=self.group)
         return whole.flatten(0, 1).index_select(0, places)
 
     def losses(self, places: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -57,3 +57,11 @@ class ModelConfig:
     @property
     def chunks_per_rank(self) -> int:
         return self.virtual_pipeline_model_parallel_size or 1
+
+    def axes(self, ranks: int | None = None) -> list[str]:
+        """Those that are in use, such as TP=2. Given the job's ranks, DP too."""
+        sizes = {"TP": self.tensor_model_parallel_size, "PP": self.pipeline_model_parallel_size}
+        sizes |= {"VPP": self.chunks_per_rank, "CP": self.context_parallel_size, "EP": self.expert_model_parallel_size}
+        words = [f"{axis}={size}" for axis, size in sizes.items() if size > 1]
+        words += [f"ETP={self.expert_tensor_size}"] * (self.expert_tensor_size != self.tensor_model_parallel_size)
+        return [*words, f"DP={ranks // self.ranks_per_replica}"] if ranks else words

@@ -21,6 +21,7 @@ from bridge.weights.config_files import read_json
 from bridge.weights.hf_files import weight_files, weight_names
 from bridge.weights.output import write_files
 
+TEXT_LENGTH = 512  # every caption is cut or padded to this many tokens
 NOTES = "bridge_pipeline.json"  # apart from the transformer's config, where other loaders refuse unknown keys
 _INDEX, _VAE_CONFIG = "model_index.json", "vae/config.json"
 _PARTS = {"vae": "diffusion_pytorch_model", "text_encoder": "model", "tokenizer": None}  # with their weights' stems
@@ -52,14 +53,21 @@ class Pipeline(Pretrained):
         index = _optional_json(self.folder / _INDEX)
         if index.get("boundary_ratio") or index.get("expand_timesteps"):
             raise BridgeError(f"{self.path} has two transformers or a timestep for each token. Use a Wan2.1 model.")
-        notes = _optional_json(self.folder / NOTES)
-        self.origin, self.vsa_sparsity = notes.get("origin"), notes.get("vsa_sparsity")
+        self.origin, self.vsa_sparsity = _optional_json(self.folder / NOTES).get("origin"), noted_sparsity(self.folder)
         if self.revision or not self.origin or all(_holds(self.folder, part) for part in _PARTS):
             self.origin = self.reference()
 
     def _own_config(self, folder: Path) -> HfConfig:
-        self.vsa_sparsity = _optional_json(folder / NOTES).get("vsa_sparsity")
+        self.vsa_sparsity = noted_sparsity(folder)
         return super()._own_config(folder)
+
+    @property
+    def has_gates(self) -> bool:
+        """Of Video Sparse Attention. Its family's second table has them."""
+        return self.spelling == 1
+
+    def use_gates(self, wanted: bool) -> None:
+        self.adopt(int(wanted), self.kept)
 
     def notes(self) -> dict[str, bytes]:
         return {NOTES: json.dumps({"origin": self.origin, "vsa_sparsity": self.vsa_sparsity}, indent=2).encode()}
@@ -89,6 +97,9 @@ class Pipeline(Pretrained):
             f"The {name} of {self.origin or self.path} is missing or incomplete. Name a whole pipeline, with "
             "--pipeline to generate or with --hf-path to train."
         )
+
+    def part_files(self) -> list[Path]:
+        return sorted(file for name in _PARTS for file in self.part(name).iterdir() if file.is_file())
 
     def copied_bytes(self) -> int:
         roots = [root for root in (self.folder, self.origin and Path(self.origin)) if root]
@@ -131,6 +142,11 @@ class Pipeline(Pretrained):
             folder / _DIFFUSERS_ADAPTER,
             {"format": "pt", "lora_adapter_metadata": settings},
         )
+
+
+def noted_sparsity(folder: Path) -> float | None:
+    """That the weights or the adapter in a folder were last trained with."""
+    return _optional_json(folder / NOTES).get("vsa_sparsity")
 
 
 def _holds(pipeline: Path, part: str) -> bool:

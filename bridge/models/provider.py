@@ -41,7 +41,7 @@ from bridge.models.built import Built
 from bridge.models.config import ModelConfig
 from bridge.models.pretrained import Pretrained
 from bridge.runtime import cpu, world
-from bridge.runtime.device import current_device
+from bridge.runtime.device import current_device, require_fp8
 from bridge.weights.initial import initial_weights
 from bridge.weights.lazy import Store
 
@@ -96,9 +96,11 @@ class Provider(ModelConfig):
     def initialize_model_parallel(self, seed: int | None = None) -> None:
         """Join the world and arrange it in this layout. What the caller has already set up is kept."""
         self.finalize()
-        transformer_engine_checks.check_machine(self, self.uses_fp8)
+        transformer_engine_checks.check_machine(self)
         self.seed = self.seed if seed is None else seed
         world.join(self.timeout_minutes)
+        if self.uses_fp8:
+            require_fp8()
         layout.check_world(self, dist.get_world_size())
         world.arrange(
             self.tensor_model_parallel_size,

@@ -10,7 +10,6 @@ from bridge.models.decoder import Decoder
 
 NAME = "transformer_engine"
 _FP8_MULTIPLE = 16
-_FP8_CAPABILITY = (8, 9)
 
 
 def _refuse(config: ModelConfig, *faults: tuple[object, str]) -> None:
@@ -83,10 +82,6 @@ def check_packages(config: ModelConfig) -> None:
     )
 
 
-def check_machine(config: ModelConfig, uses_fp8: bool) -> None:
-    if config.transformer_impl != NAME:
-        return
+def check_machine(config: ModelConfig) -> None:
     check_packages(config)
     _refuse(config, (not torch.cuda.is_available(), "needs an NVIDIA GPU, and torch finds none."))
-    if uses_fp8 and torch.cuda.get_device_capability() < _FP8_CAPABILITY:
-        raise BridgeError(f"{torch.cuda.get_device_name()} has no FP8 arithmetic. Set mixed_precision=bf16_mixed.")

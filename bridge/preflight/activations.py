@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge.data.clip import TEXT_LENGTH
+from bridge.models.pipeline import TEXT_LENGTH
 from bridge.tasks.flops import visual_part
-from bridge.training.memory import Placement, Weight, Weights
+from bridge.training.placement import Placement, Weight, Weights
 
 VISUAL_SHARE = 0.5  # of a vision model's tokens
 FRAME = (32, 32)  # in patches, where the model does not fix it

@@ -18,7 +18,7 @@ from bridge.preflight.video_reference import judge_video, probe_clips
 from bridge.runtime import world
 from bridge.tasks.flow_matching import FlowMatching
 from bridge.tasks.task import TokenLosses
-from bridge.training.checks import check_task
+from bridge.training.checks import check_fit
 from bridge.training.config import Config
 from bridge.training.engine import Engine, provider_for
 from bridge.training.inputs import describe_model, seq_length
@@ -85,7 +85,7 @@ def _layer_names(model: Pretrained) -> list[str]:
 def compare(config: Config) -> tuple[float, dict[str, float], dict[str, float]] | None:
     """On rank 0, the differences in the per-token losses, each layer's output and each parameter's gradient."""
     model = world.first_rank_first(lambda: describe_model(config))
-    check_task(config, model)
+    check_fit(config, model)
     provider = provider_for(config, model)
     provider.initialize_model_parallel()
     engine = Engine(config, provider, weights := world.first_rank_first(provider.starting_weights))

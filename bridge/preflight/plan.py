@@ -1,9 +1,6 @@
 """Ranking the layouts of a job by their predicted step time, from the model's config alone."""
 
 import bisect
-import copy
-import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Mapping
@@ -13,28 +10,35 @@ from typing import Any
 import numpy as np
 
 from bridge.errors import BridgeError, require_at_least
-from bridge.models.layout import check_model
 from bridge.preflight.activations import Job
 from bridge.preflight.hardware import NODE, Gpu
+from bridge.preflight.layouts import (
+    CP,
+    CP_COMM,
+    DISTRIBUTED,
+    EP,
+    ETP,
+    INSTANCES,
+    KEYS,
+    LAYERS,
+    METHOD,
+    MICRO_BATCH,
+    ONE_RANK,
+    PP,
+    RECOMPUTE,
+    SHARDING,
+    TP,
+    VPP,
+    Layout,
+    layout_of,
+    with_layout,
+)
 from bridge.preflight.step_time import StepTime
-from bridge.training.checks import check_config, check_task
+from bridge.training.checks import check_config, check_fit
 from bridge.training.config import FP8, Config
 from bridge.training.inputs import describe_model, seq_length
-from bridge.training.memory import GIB, Inventory
+from bridge.training.placement import GIB, Inventory
 
-TP, CP, PP = "model.tensor_model_parallel_size", "model.context_parallel_size", "model.pipeline_model_parallel_size"
-VPP, EP = "model.virtual_pipeline_model_parallel_size", "model.expert_model_parallel_size"
-ETP, MICRO_BATCH = "model.expert_tensor_parallel_size", "train.micro_batch_size"
-RECOMPUTE, SHARDING = "model.recompute_granularity", "ddp.data_parallel_sharding_strategy"
-INSTANCES, CP_COMM = "ddp.num_distributed_optimizer_instances", "model.cp_comm_type"
-METHOD, LAYERS = "model.recompute_method", "model.recompute_num_layers"
-DISTRIBUTED = "ddp.use_distributed_optimizer"
-# A plan sets all of these. Those that it does not search go back to their defaults.
-LAYOUT_KEYS = (
-    *(TP, PP, VPP, CP, CP_COMM, EP, ETP, SHARDING, INSTANCES, DISTRIBUTED, MICRO_BATCH, RECOMPUTE, METHOD, LAYERS),
-    *("model.num_layers_in_first_pipeline_stage", "model.num_layers_in_last_pipeline_stage"),
-    *("model.sequence_parallel", "model.hierarchical_context_parallel_sizes"),
-)
 FULLY_SHARDED = "optim_grads_params"
 PARTS = ("weights", "gradients", "optimizer", "activations", "workspace")
 _VIDEO_TOKENS = 32760  # 81 frames of 480 x 832
@@ -45,24 +49,10 @@ _WORTH_MEMORY = 0.99  # a larger micro-batch must take at most this share of the
 _UNSET = object()
 _seconds = operator.attrgetter("step_seconds")
 
-Layout = dict[str, Any]
-
-
-def layout_of(config: Config) -> Layout:
-    return {key: operator.attrgetter(key)(config) for key in LAYOUT_KEYS}
-
-
-def _with_layout(config: Config, layout: Mapping[str, Any]) -> Config:
-    sections = {name: copy.copy(getattr(config, name)) for name in ("model", "train", "ddp")}
-    for key, value in layout.items():
-        section, _, name = key.partition(".")
-        setattr(sections[section], name, value)
-    return dataclasses.replace(config, **sections)
-
 
 def blank() -> Config:
     """A recipe with no layout. Once the user's settings are applied to it, `chosen_in` finds theirs."""
-    return _with_layout(Config(), dict.fromkeys(LAYOUT_KEYS, _UNSET))
+    return with_layout(Config(), dict.fromkeys(KEYS, _UNSET))
 
 
 def chosen_in(config: Config) -> Layout:
@@ -87,18 +77,10 @@ class Planner:
         require_at_least(1, {"--gpus": gpus})
         if config.mixed_precision == FP8 and not gpu.has_fp8:
             raise BridgeError(f"An {gpu.name} has no FP8 arithmetic. Set mixed_precision=bf16_mixed.")
-        self.config, self.gpus, self.gpu, self._defaults = config, gpus, gpu, layout_of(Config())
-        check_config(plain := _with_layout(config, self._defaults))
-        model = describe_model(config)
-        check_task(plain, model)
-
-        @functools.cache
-        def check_task_once(tp: int, sharding: str | None) -> None:
-            """It is slow, and reads only these two of the layout's keys."""
-            check_task(_with_layout(plain, {TP: tp, SHARDING: sharding}), model)
-
-        self._check_task = check_task_once
-        check_model(plain.model, model.decoder)
+        self.config, self.gpus, self.gpu = config, gpus, gpu
+        check_config(plain := with_layout(config, ONE_RANK))
+        self.model = model = describe_model(config)
+        check_fit(plain, model)
         adapter = config.peft.plan(model.table)[0] if config.peft else None
         self.inventory = Inventory(config, model, 4 if config.mixed_precision == "fp32" else 2, adapter)
         is_video = model.decoder.makes_video
@@ -106,10 +88,9 @@ class Planner:
 
     def job(self, layout: Mapping[str, Any]) -> Job:
         """Refuses what `bridge train` would."""
-        config = _with_layout(self.config, layout)
+        config = with_layout(self.config, layout)
         check_config(config, self.gpus)
-        check_model(config.model, self.inventory.decoder)
-        self._check_task(config.model.tensor_model_parallel_size, config.ddp.data_parallel_sharding_strategy)
+        check_fit(config, self.model)
         return Job(config, self.inventory, self.gpus, self.seq_length)
 
     def predict(self, job: Job) -> Plan:
@@ -123,7 +104,7 @@ class Planner:
         return [
             f"{key}={'null' if value is None else str(value).lower()}"
             for key, value in plan.layout.items()
-            if key in (TP, PP, CP, MICRO_BATCH) or not value == own[key] == self._defaults[key]
+            if key in (TP, PP, CP, MICRO_BATCH) or not value == own[key] == ONE_RANK[key]
         ]
 
     def rank(self, fixed: Mapping[str, Any]) -> list[Plan]:
@@ -153,8 +134,8 @@ class Planner:
         )
 
     def _divisions(self, fixed: Mapping[str, Any]) -> list[Layout]:
-        """The candidates, of which `job` refuses some."""
-        layouts = [self._defaults | {DISTRIBUTED: fixed.get(SHARDING) != "no_shard"} | dict(fixed)]
+        """The candidates, of which `job` refuses some. Keys that are not searched go back to their defaults."""
+        layouts = [ONE_RANK | {DISTRIBUTED: fixed.get(SHARDING) != "no_shard"} | dict(fixed)]
         for key in (TP, PP, VPP, CP, CP_COMM, EP, ETP, SHARDING, INSTANCES):
             if key not in fixed:
                 layouts += [layout | {key: value} for layout in layouts for value in self._alternatives(key, layout)]

@@ -12,31 +12,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from bridge.data.order import BlendedFeed
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError
-from bridge.models import layout
-from bridge.models.config import ModelConfig
 from bridge.models.families import launch_with_families
+from bridge.preflight import layouts as keys
+from bridge.preflight.agreement import STEPS, agrees, compare_runs, drift
 from bridge.preflight.verify import TOLERANCES
 from bridge.runtime.device import memory_bytes
 from bridge.runtime.megatron import import_quietly
 from bridge.training.api import check_without_data, resolved
-from bridge.training.checks import check_task
-from bridge.training.config import Config, DdpConfig
+from bridge.training.checks import check_fit
+from bridge.training.config import Config
 from bridge.training.inputs import describe_model
-from bridge.training.report import read_metrics
-from bridge.training.run_folder import EXPORT
-from bridge.weights.hf_files import read_hf_files
-from bridge.weights.lazy import Store
-from bridge.weights.megatron_files import iteration_name, read_megatron_files
+from bridge.training.overrides import get_key
+from bridge.weights.megatron_files import iteration_name
 
-STEPS, TOLERANCE = 3, 1e-3
 _RANK_BYTES, _MOST_RANKS_A_CORE = 0.45e9, 16
-_MOMENT = "optimizer.state.exp_avg."
+# The first key of each is the number of ranks that it takes.
+_AXES = {
+    "tensor parallelism (TP)": (keys.TP, keys.SP),
+    "context parallelism (CP)": (keys.CP, keys.CP_COMM),
+    "pipeline parallelism (PP)": (keys.PP, keys.VPP, *keys.END_STAGES),
+    "expert parallelism (EP)": (keys.EP,),
+    "expert tensor parallelism (ETP)": (keys.ETP,),
+}
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Verdict:
 
     @property
     def passes(self) -> bool:
-        return _agrees(self.differences) and (self.rounding or 0) <= self.rounding_tolerance
+        return agrees(self.differences) and (self.rounding or 0) <= self.rounding_tolerance
 
     def __str__(self) -> str:
         lines = [*self.notes, "Relative difference from one rank, in fp32:"]
@@ -61,20 +63,15 @@ class Verdict:
         return "\n".join([*lines, f"FAIL: the result is wrong under {' and under '.join(self.culprits)}."])
 
 
-def _agrees(differences: dict[str, float]) -> bool:
-    return all(value <= TOLERANCE for value in differences.values())  # and so none is NaN
-
-
-def rehearse(config: Config, gpus: int, task: Callable[[Any], Any] | None = None, most_ranks: int = 0) -> Verdict:
+def rehearse(config: Config, gpus: int, task: Callable[[Any], Any] | None = None) -> Verdict:
     if torch.cuda.is_available():
         raise BridgeError('A rehearsal runs on CPU. Set CUDA_VISIBLE_DEVICES="", as `bridge rehearse` does.')
     check_without_data(config := resolved(config), gpus)
-    layout.check_model(config.model, (model := describe_model(config)).decoder)
-    check_task(config, model)
+    check_fit(config, model := describe_model(config))
     import_quietly()
     from bridge.preflight import shrinking
 
-    most = most_ranks or min(int(memory_bytes() / _RANK_BYTES) - 4, _MOST_RANKS_A_CORE * len(os.sched_getaffinity(0)))
+    most = min(int(memory_bytes() / _RANK_BYTES) - 4, _MOST_RANKS_A_CORE * len(os.sched_getaffinity(0)))
     arrangement, ranks = shrinking.shrink_layout(
         config.model, gpus, most, config.ddp.num_distributed_optimizer_instances > 1
     )
@@ -91,74 +88,45 @@ def rehearse(config: Config, gpus: int, task: Callable[[Any], Any] | None = None
         if config.peft and config.peft.dropout:
             notes.append("peft.dropout is off, as its masks depend on the layout.")
         stage, precision = _Stage(Path(scratch), samples, task), config.mixed_precision or "bf16_mixed"
-        expected, found = stage.run(_on_layout(job, {}), 1), stage.run(job, ranks, precision)
-        verdict = Verdict(notes, differences := _compare(found, expected), None, TOLERANCES[precision], [])
+        expected, found = stage.run(_only(job), 1), stage.run(job, ranks, precision)
+        verdict = Verdict(notes, differences := compare_runs(found, expected), None, TOLERANCES[precision], [])
+        is_right_in_fp32 = agrees(differences)
         if precision != "fp32":
-            verdict.rounding = _drift(found / precision, expected / "fp32", first_step=True)
-            differences[f"the step after a resume in {precision}, from the same layout's own"] = _drift(
-                found / f"{precision} resumed", found / precision
-            )
-        if not _agrees(_compare(found, expected)):
-            alone = (
-                name
-                for name, one, size in _single_axes(job, ranks)
-                if not _agrees(_compare(stage.run(one, size), expected))
-            )
-            verdict.culprits = list(alone) or ["these axes together, and under none alone"]
+            verdict.rounding = drift(found / precision, expected / "fp32", first_step=True)
+            again = drift(found / f"{precision} resumed", found / precision)
+            differences[f"the step after a resume in {precision}, from the same layout's own"] = again
+        if not is_right_in_fp32:
+            runs = ((name, stage.run(one, size)) for name, one, size in _single_axes(job, ranks))
+            alone = [name for name, run in runs if not agrees(compare_runs(run, expected))]
+            verdict.culprits = alone or ["these axes together, and under none alone"]
         elif not verdict.passes:
             verdict.culprits = [f"mixed_precision={precision}"]
     return verdict
 
 
 def _describe(config: Config, ranks: int) -> str:
-    model, ddp = config.model, config.ddp
-    sizes = {"TP": model.tensor_model_parallel_size, "CP": model.context_parallel_size}
-    sizes |= {"PP": model.pipeline_model_parallel_size, "VPP": model.chunks_per_rank}
-    sizes |= {"EP": model.expert_model_parallel_size, "DP": ranks // model.ranks_per_replica}
-    sharding = f", sharded in {ddp.num_distributed_optimizer_instances} replica(s)" * ddp.shards_parameters
-    return " ".join([*(f"{axis}={size}" for axis, size in sizes.items() if size > 1), f"on {ranks} rank(s){sharding}"])
-
-
-_LAYOUT_KEYS = ("parallel", "pipeline_stage", "recompute", "cp_comm_type")
-
-
-def _on_layout(job: Config, kept: dict[str, Any], ddp: DdpConfig | None = None) -> Config:
-    """With only these of its layout's keys, and one sample in each micro-batch."""
-    plain = {
-        name: value
-        for name, value in dataclasses.asdict(ModelConfig()).items()
-        if any(word in name for word in _LAYOUT_KEYS)
-    }
-    job = dataclasses.replace(
-        copy.deepcopy(job), model=dataclasses.replace(job.model, **plain | kept), ddp=ddp or DdpConfig()
+    sharding = (
+        f", sharded in {config.ddp.num_distributed_optimizer_instances} replica(s)" * config.ddp.shards_parameters
     )
-    job.dataset.enable_in_batch_packing, job.train.micro_batch_size = False, 1
-    return job
+    return f"{' '.join(config.model.axes(ranks))} on {ranks} rank(s){sharding}"
+
+
+def _only(job: Config, *kept: str, packs: bool = False) -> Config:
+    """With none but these of its layout's keys."""
+    job = keys.with_layout(job, {key: value for key, value in keys.ONE_RANK.items() if key not in kept})
+    packs &= job.dataset.enable_in_batch_packing
+    return dataclasses.replace(job, dataset=dataclasses.replace(job.dataset, enable_in_batch_packing=packs))
 
 
 def _single_axes(job: Config, ranks: int) -> Iterator[tuple[str, Config, int]]:
-    values = dataclasses.asdict(job.model)
-
-    def only(*words: str) -> Config:
-        return _on_layout(job, {name: values[name] for name in values if any(word in name for word in words)})
-
-    for name, words, size in (
-        ("tensor parallelism (TP)", ("tensor_model", "sequence_parallel"), job.model.tensor_model_parallel_size),
-        ("context parallelism (CP)", ("context_parallel", "cp_comm"), job.model.context_parallel_size),
-        ("pipeline parallelism (PP)", ("pipeline",), job.model.pipeline_model_parallel_size),
-        ("expert parallelism (EP)", ("expert_model",), job.model.expert_model_parallel_size),
-    ):
-        if size > 1:
-            yield name, only(*words), size
+    for name, kept in _AXES.items():
+        if (size := get_key(job, kept[0]) or 1) > 1:
+            yield name, _only(job, *kept), size
     if ranks > job.model.ranks_per_replica or job.ddp.shards_parameters:
-        yield (
-            "data parallelism (DP)",
-            _on_layout(job, {}, dataclasses.replace(job.ddp, num_distributed_optimizer_instances=1)),
-            2,
-        )
+        yield "data parallelism (DP)", _only(job, keys.SHARDING, keys.DISTRIBUTED), 2
     if job.model.recompute_granularity:
-        yield "recomputation", only("recompute"), 1
-    yield "packing into micro-batches", dataclasses.replace(only(), dataset=job.dataset, train=job.train), 1
+        yield "recomputation", _only(job, keys.RECOMPUTE, keys.METHOD, keys.LAYERS), 1
+    yield "packing into micro-batches", _only(job, keys.MICRO_BATCH, packs=True), 1
 
 
 @dataclass
@@ -183,46 +151,3 @@ class _Stage:
                 validation = self.samples[:5] if run == "fp32" else []
                 feed = BlendedFeed([self.samples], [1], None)
                 train(config, self.task, time.time(), Corpus(feed, len(self.samples), validation, "rehearsal"))
-
-
-def _drift(
-    found: Path, expected: Path, names: Sequence[str] = ("loss", "grad_norm"), first_step: bool = False
-) -> float:
-    theirs = {(record["split"], record["iteration"]): record for record in read_metrics(expected)}
-    records = read_metrics(found)[: 1 if first_step else None]
-    values = [(step[name], theirs[step["split"], step["iteration"]][name]) for step in records for name in names]
-    mine, reference = np.array([pair for pair in values if pair[0] is not None]).T
-    return float((abs(mine - reference) / abs(reference).clip(1e-30)).max())
-
-
-def _worst(found: Store, expected: Store) -> float:
-    """A tensor that is tiny beside the others holds mostly rounding, so it is measured against them."""
-    if found.keys() != expected.keys():
-        return float("inf")
-    pairs = ((found[key].load().double(), tensor.load().double()) for key, tensor in expected.items())
-    errors, sizes = torch.tensor([((mine - theirs).norm(), theirs.norm()) for mine, theirs in pairs]).T
-    return float((errors / sizes.clamp(min=1e-3 * float(sizes.max()) + 1e-30)).max())
-
-
-def _compare(found: Path, expected: Path) -> dict[str, float]:
-    def moments(run: Path) -> Store:
-        return {
-            key: t for key, t in read_megatron_files(run / iteration_name(STEPS)).items() if key.startswith(_MOMENT)
-        }
-
-    def export(run: Path) -> Store:
-        files = run.glob(f"{EXPORT}*/**/*.safetensors")
-        return {
-            f"{file.relative_to(run)} {key}": t
-            for file in files
-            for key, t in read_hf_files(file.parent, [file.name]).items()
-        }
-
-    whole, resumed, expected = found / "fp32", found / "fp32 resumed", expected / "fp32"
-    return {
-        "the loss, in training and validation": _drift(whole, expected, ["loss"]),
-        "the gradient's norm": _drift(whole, expected, ["grad_norm"]),
-        "the step after a resume": _drift(resumed, expected),
-        "each parameter's gradient, as the optimizer has averaged it": _worst(moments(resumed), moments(expected)),
-        "the exported weights": _worst(export(resumed), export(expected)),
-    }

@@ -183,10 +183,7 @@ def _shorten(
     if isinstance(sample, Clip):
         latent, text = sample.load()
         latent = latent[(slice(None), *(slice(5 * side) for side in small.config["patch_size"]))]
-        shape: Any = tuple(latent.shape)
-        return dataclasses.replace(
-            sample, shape=shape, load=functools.partial(_pair, latent.numpy().copy(), text.numpy())
-        )
+        return Clip.of(latent, text, sample.origin, sample.draw, sample.noise_level)
     vision = small.decoder.vision
     words = np.flatnonzero(~np.isin(sample.inputs, source.decoder.vision.token_ids if source.decoder.vision else []))
     # From a little before its first supervised token, and of uneven length.
@@ -201,7 +198,3 @@ def _shorten(
         inputs = np.concatenate([np.where(np.array(tokens) < 0, 0, tokens), inputs])
         targets = np.concatenate([np.full(len(tokens), IGNORED), targets])
     return Sample(inputs, targets, (len(inputs),), sample.origin, tuple(visuals))
-
-
-def _pair(latent: np.ndarray, text: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.from_numpy(latent), torch.from_numpy(text)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge.data.clip import TEXT_LENGTH
+from bridge.models.pipeline import TEXT_LENGTH
 from bridge.preflight.activations import FRAME, Job
 from bridge.preflight.hardware import NODE, Gpu
 from bridge.tasks.flops import attention_products
 from bridge.training.config import FP8
-from bridge.training.memory import Weight, Weights
+from bridge.training.placement import Weight, Weights
 
 # Calibrated together on the four published H100 runs in docs/planning.md, and used for every GPU.
 PRODUCT_EFFICIENCY = 0.73

@@ -1,15 +1,15 @@
 """The judge of a video model: its `diffusers` implementation, in fp32 on CPU, one clip at a time."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from bridge.data.clip import TEXT_LENGTH, Clip
-from bridge.data.media import needing
+from bridge.data.clip import Clip
+from bridge.errors import needing
 from bridge.layers.sparse_attention import masked_reference
+from bridge.models.pipeline import TEXT_LENGTH
 from bridge.models.pretrained import Pretrained
 from bridge.preflight.reference import Observed
 from bridge.tasks.flow_matching import FlowMatching
@@ -24,16 +24,12 @@ def probe_clips(model: Pretrained, count: int, seed: int) -> list[Clip]:
         frames, height, width = (int(size * side) for size, side in zip(grid, hf["patch_size"], strict=True))
         # Were all captions mostly padding, the keys' gradients would nearly cancel, and show only rounding.
         shape, length = (hf["in_channels"], frames, height, width), (300, 1, TEXT_LENGTH, 9)[number % 4]
-        pair: Any = tuple(
+        latent, text = (
             torch.from_numpy(random.standard_normal(size, np.float32)) for size in (shape, (length, hf["text_dim"]))
         )
         level = None if number else 0.7  # a fixed level also keeps the caption, so that every weight has a gradient
-        clips.append(Clip(shape, length, functools.partial(_given, pair), f"probe {number}", number, level))
+        clips.append(Clip.of(latent, text, f"probe {number}", number, level))
     return clips
-
-
-def _given[T](value: T) -> T:
-    return value
 
 
 class _SparseProcessor:

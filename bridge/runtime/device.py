@@ -4,11 +4,12 @@ import ctypes
 import functools
 import os
 import resource
-import sys
 import time
 from pathlib import Path
 
 import torch
+
+from bridge.errors import BridgeError
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches wins.
 PEAK_TFLOPS = {
@@ -33,6 +34,12 @@ def has_fast_bf16() -> bool:
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def require_fp8() -> None:
+    """A CPU emulates it."""
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        raise BridgeError(f"{torch.cuda.get_device_name()} has no FP8 arithmetic. Set mixed_precision=bf16_mixed.")
 
 
 def upload(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,7 +83,7 @@ def peak_memory_gb() -> float:
     """The most that this process has held on its device, in GiB."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from bridge.runtime.megatron import import_quietly
 gc.disable()
 import_quietly()
 for _module in (
-    "bridge.training.setup",
+    "bridge.training.setup",  # only warms the cache of modules: nothing here uses it
     "megatron.core.models.gpt.experimental_attention_variant_module_specs",
     "transformers.models.auto.tokenization_auto",
     "transformers.utils.type_validators",

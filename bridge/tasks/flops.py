@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bridge.layers.sparse_attention import attended_pairs
+from bridge.layers.video_row import Grid
 from bridge.models.decoder import Decoder
 from bridge.models.vision import Frame
 
@@ -64,3 +66,20 @@ class FlopCounter:
                 trains_projection + (trains_tower or trains_projection)
             )
         return 2 * forward, 2 * backward
+
+
+class VideoFlopCounter:
+    def __init__(self, provider: "Provider") -> None:
+        self.provider = provider
+        self.weights: Counter[str] = Counter()  # that one token of the video, or of its caption, meets
+        for key, shape in provider.source.table.megatron_shapes.items():
+            if key.endswith("weight") and not any(part in key for part in ("norm", "time", "modulation")):
+                self.weights["caption" if "text" in key or "linear_kv" in key else "video"] += math.prod(shape)
+
+    def count(self, grids: Sequence[Grid], captions: Sequence[int], sparsity: float | None) -> tuple[float, float]:
+        """Of the forward pass and of the backward pass."""
+        hf, sizes = self.provider.source.config, np.prod(grids, axis=1, dtype=float)
+        pairs = sum(attended_pairs(grid, sparsity or 0) for grid in grids) + float(sizes @ captions)
+        attention = 2 * pairs * hf["hidden_size"] * hf["num_hidden_layers"]
+        products = self.weights["video"] * float(sizes.sum()) + self.weights["caption"] * sum(captions)
+        return 2 * (products + attention), 2 * (products * (1 if self.provider.is_adapted else 2) + 2 * attention)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 
-from bridge.data.clip import TEXT_LENGTH, Clip
-from bridge.layers.sparse_attention import attended_pairs
+from bridge.data.clip import Clip
 from bridge.layers.video_row import Grid, VideoRow, take
-from bridge.models.pipeline import Pipeline
+from bridge.models.pipeline import TEXT_LENGTH, Pipeline
 from bridge.models.provider import Provider
 from bridge.runtime.device import upload
+from bridge.tasks.flops import VideoFlopCounter
 from bridge.tasks.task import TokenLosses, Work
 from bridge.tasks.video_config import DiffusionConfig
 
@@ -56,10 +56,7 @@ class FlowMatching:
         self._sp = tp if provider.uses_sequence_parallel else (0, 1)
         stage = parallel_state.get_pipeline_model_parallel_rank()
         self._is_first, self._is_last = stage == 0, stage == provider.pipeline_model_parallel_size - 1
-        self._weights = {"token": 0, "text": 0}  # that one of each meets
-        for key, shape in self.pipeline.table.megatron_shapes.items():
-            if key.endswith("weight") and not any(part in key for part in ("norm", "time", "modulation")):
-                self._weights["text" if "text" in key or "linear_kv" in key else "token"] += math.prod(shape)
+        self._flops = VideoFlopCounter(provider)
 
     def grid(self, clip: Clip) -> Grid:
         frames, height, width = (size // side for size, side in zip(clip.shape[1:], self.patch, strict=True))
@@ -69,14 +66,9 @@ class FlowMatching:
         return math.prod(self.grid(sample))
 
     def work(self, samples: Sequence[Clip]) -> Work:
-        hf, sparsity = self.pipeline.config, self.pipeline.vsa_sparsity
-        sizes = np.array([self.size(clip) for clip in samples], dtype=float)
-        captions = np.array([min(self.draw(clip).text_length + 1, TEXT_LENGTH) for clip in samples])
-        pairs = sizes**2 if sparsity is None else [attended_pairs(self.grid(clip), sparsity) for clip in samples]
-        attention = 2 * (sum(pairs) + sizes @ captions) * hf["hidden_size"] * hf["num_hidden_layers"]
-        products = self._weights["token"] * sizes.sum() + self._weights["text"] * captions.sum()
-        backward = products * (1 if self.provider.is_adapted else 2) + 2 * attention
-        return Work(int(sizes.sum()), int(sizes.sum()), 2 * float(products + attention), 2 * float(backward))
+        grids, tokens = [self.grid(clip) for clip in samples], sum(map(self.size, samples))
+        captions = [min(self.draw(clip).text_length + 1, TEXT_LENGTH) for clip in samples]
+        return Work(tokens, tokens, *self._flops.count(grids, captions, self.pipeline.vsa_sparsity))
 
     def draw(self, clip: Clip) -> Draw:
         """A function of the seed and of the sample's number in the run, and so of no layout."""
@@ -116,8 +108,7 @@ class FlowMatching:
         return Batch(row, inputs if self._is_first else (), take(targets, row.attended), real)
 
     def _filler(self) -> Clip:
-        shape = (len(self.mean), self.patch[0], self.patch[1], self.patch[2])
-        return Clip(shape, 0, lambda: (torch.zeros(shape), torch.zeros(0, self._text_width)), "filler", 0, 0.5)
+        return Clip.of(torch.zeros(len(self.mean), *self.patch), torch.zeros(0, self._text_width), "filler", 0, 0.5)
 
     def run(self, chunk: Any, batch: Batch) -> torch.Tensor:
         """The velocities on the last stage, and the hidden states on the others."""

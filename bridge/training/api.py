@@ -10,12 +10,11 @@ from typing import Any
 from bridge.errors import BridgeError
 from bridge.models.families import launch_with_families
 from bridge.models.hub import is_hub_id
-from bridge.models.layout import check_model
 from bridge.models.transformer_engine_checks import check_machine, check_packages
 from bridge.runtime.launch import world_size
 from bridge.runtime.megatron import import_quietly
-from bridge.training.checks import check_config, check_task
-from bridge.training.config import FP8, Config
+from bridge.training.checks import check_config, check_fit
+from bridge.training.config import Config
 from bridge.training.inputs import describe_model
 from bridge.training.overrides import normalised
 from bridge.training.run_folder import starting
@@ -32,7 +31,7 @@ def pretrain(config: Config, nproc: int | None = None, task: Callable[[Any], Any
     with starting(config.checkpoint.save):
         check_config(config, world_size(nproc))
         config.dataset.check()
-        check_machine(config.model, config.mixed_precision == FP8)
+        check_machine(config.model)
         job = functools.partial(_train, config, task, time.time())
         return launch_with_families(job, nproc, config.dist.distributed_timeout_minutes)
 
@@ -69,8 +68,7 @@ def check_offline(config: Config, nproc: int | None = None) -> None:
     """All that can be checked with no download: the settings, and a local model against the layout."""
     check_without_data(config := resolved(config), nproc)
     if (path := config.model.hf_path or config.checkpoint.pretrained_checkpoint) and not is_hub_id(path):
-        check_model(config.model, (model := describe_model(config)).decoder)
-        check_task(config, model)
+        check_fit(config, describe_model(config))
     check_packages(config.model)  # but not the GPU, which a login node lacks
 
 

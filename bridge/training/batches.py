@@ -73,11 +73,9 @@ def global_batches(
     yield batch
 
 
-def validation_batches(
-    config: TrainConfig, corpus: Corpus, group: int = 0, groups: int = 1
-) -> list[Callable[[], list[Any]]]:
-    """A function that reads each. The samples belong to the groups in turns."""
-    indices, size = range(group, len(corpus.validation), groups), config.global_batch_size
+def validation_batches(config: TrainConfig, corpus: Corpus, group: int = 0) -> list[Callable[[], list[Any]]]:
+    """A function that reads each."""
+    indices, size = range(group, len(corpus.validation), len(corpus.validation_groups) or 1), config.global_batch_size
 
     def read(start: int) -> list[Any]:
         return [corpus.validation[index] for index in indices[start : start + size]]

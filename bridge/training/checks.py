@@ -1,15 +1,13 @@
 """Refusing settings that are out of range or would have no effect."""
 
-import dataclasses
 import importlib.util
-import operator
 from collections.abc import Callable
 
 from bridge.errors import BridgeError, require_at_least, require_choice
 from bridge.models import layout, transformer_engine_checks
 from bridge.models.pretrained import Pretrained
 from bridge.training.config import FP8, Config
-from bridge.training.overrides import leaves
+from bridge.training.overrides import KEYS, get_key
 
 _POSITIVE = """train.train_iters train.global_batch_size train.micro_batch_size train.eval_interval
     scheduler.lr_decay_iters scheduler.lr_wsd_decay_iters checkpoint.save_interval checkpoint.most_recent_k
@@ -18,11 +16,12 @@ _NOT_NEGATIVE = """train.eval_iters train.exit_duration_in_mins optimizer.lr opt
     optimizer.adam_beta1 optimizer.adam_beta2 optimizer.clip_grad scheduler.lr_warmup_iters rng.seed
     scheduler.lr_warmup_fraction checkpoint.rolling_interval_in_mins"""
 _ABOVE_ZERO = "train.num_epochs optimizer.adam_eps dist.distributed_timeout_minutes"
+_DEFAULTS = Config()
 
 
 def check_config(config: Config, ranks: int | None = None) -> None:
     for minimum, keys in ((1, _POSITIVE), (0, _NOT_NEGATIVE), (1e-30, _ABOVE_ZERO)):
-        require_at_least(minimum, {key: operator.attrgetter(key)(config) for key in keys.split()})
+        require_at_least(minimum, {key: get_key(config, key) for key in keys.split()})
     layout.check_settings(config.model)
     optimizer, scheduler, ddp, logger = config.optimizer, config.scheduler, config.ddp, config.logger
     profiling, model = config.profiling, config.model
@@ -66,6 +65,10 @@ def check_config(config: Config, ranks: int | None = None) -> None:
             "optimizer.ema_decay must be between 0 and 1.",
         ),
         ((optimizer.min_lr or 0) > optimizer.lr, "optimizer.min_lr must not be above optimizer.lr."),
+        (
+            scheduler.lr_decay_style.lower() == "constant" and optimizer.min_lr not in (None, optimizer.lr),
+            "A constant rate never falls to optimizer.min_lr. Remove it, or change scheduler.lr_decay_style.",
+        ),
         (
             max(optimizer.adam_beta1, optimizer.adam_beta2, scheduler.lr_warmup_fraction) >= 1,
             "optimizer.adam_beta1, optimizer.adam_beta2 and scheduler.lr_warmup_fraction must be below 1.",
@@ -111,7 +114,7 @@ def check_config(config: Config, ranks: int | None = None) -> None:
             raise BridgeError(message)
     for wanted, package in ((logger.tensorboard_dir, "tensorboard"), (logger.wandb_project, "wandb")):
         if wanted and not importlib.util.find_spec(package):
-            raise BridgeError(f"Logging to {package} needs that package: install Bridge with its `{package}` extra.")
+            raise BridgeError(f"Logging to {package} needs that package: pip install 'hf-megatron[{package}]'.")
     if ranks:
         layout.check_world(config.model, ranks)
         if (replicas := ranks // model.tensor_model_parallel_size) % ddp.num_distributed_optimizer_instances:
@@ -119,13 +122,14 @@ def check_config(config: Config, ranks: int | None = None) -> None:
 
 
 def refuse_keys(config: Config, is_idle: Callable[[str], bool], where: str) -> None:
-    defaults = dict(leaves(dataclasses.asdict(Config())))
-    for key, value in leaves(dataclasses.asdict(config)):
-        if is_idle(key) and value != defaults.get(key):
+    for key in filter(is_idle, KEYS):
+        if get_key(config, key) != get_key(_DEFAULTS, key):
             raise BridgeError(f"{key} has no effect {where}. Remove it.")
 
 
-def check_task(config: Config, model: Pretrained) -> None:
+def check_fit(config: Config, model: Pretrained) -> None:
+    """The settings against the model's config."""
+    layout.check_model(config.model, model.decoder)
     transformer_engine_checks.check_fp8_sizes(config.model, model.decoder, config.mixed_precision == FP8)
     if config.ddp.shards_parameters and model.decoder.experts:
         raise BridgeError(

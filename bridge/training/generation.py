@@ -16,6 +16,7 @@ from bridge.runtime.megatron import import_quietly
 from bridge.training.checks import check_config, refuse_keys
 from bridge.training.config import Config
 from bridge.training.overrides import normalised
+from bridge.weights.output import refuse_existing_file
 
 _KEYS = ("sampling.", "model.", "rng.", "dist.", "mixed_precision", "train.micro_batch_size")
 _IDLE = ("model.recompute", "model.vsa_decay", "model.load_weights")
@@ -38,8 +39,7 @@ def generate(
     check_config(config, world_size(nproc))
     if output.suffix.lower() != ".mp4":
         raise BridgeError(f"{output} should end in .mp4.")
-    if output.is_dir() or (output.exists() and not overwrite):
-        raise BridgeError(f"{output} exists. Choose another --output, or pass --overwrite.")
+    refuse_existing_file(output, overwrite)
     output.parent.mkdir(parents=True, exist_ok=True)
     job = functools.partial(
         _generate, config, prompt, output, functools.partial(_open, config, pipeline, base, averaged)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from bridge.data.clip import NOISE_LEVELS
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError, Preempted
 from bridge.models.conversion import export_adapter, export_checkpoint
@@ -26,6 +24,7 @@ from bridge.training.diagnosis import explain
 from bridge.training.engine import Engine, Outcome
 from bridge.training.metrics import Metrics, log
 from bridge.training.previews import Preview
+from bridge.training.profiling import tracing
 from bridge.training.saver import Saver
 from bridge.training.schedule import Schedule
 from bridge.weights.megatron_files import iterations_in
@@ -60,7 +59,7 @@ class Loop:
             if iteration in config.train.skip_iterations:
                 log.info(f"Skipped step {iteration}.")
             else:
-                with self._profiling(iteration):
+                with tracing(config.profiling, iteration, self.folder):
                     outcome = engine.train_step(iteration, batch.step, lr)
                 if not outcome.is_finite:
                     cause = explain(engine, batch)
@@ -95,12 +94,8 @@ class Loop:
             is_lasting = _is_due(iteration, config.checkpoint.save_interval, last)
             if is_lasting or is_stale:
                 self._save(progress, rolling=not is_lasting, wait=bool(stops) or iteration == last)
-            if (
-                self.preview
-                and not stops
-                and iteration < last
-                and _is_due(iteration, config.logger.sample_interval, last)
-            ):
+            goes_on = not stops and iteration < last
+            if self.preview and goes_on and _is_due(iteration, config.logger.sample_interval, last):
                 log.info(f"At step {iteration}:{self.preview(engine, iteration)}")
                 (stops,) = _highest(self.must_stop())
             if stops:
@@ -140,21 +135,20 @@ class Loop:
             raise
 
     def _validate(self, iteration: int, memory: float) -> None:
-        clock, totals, by_level = time.perf_counter(), [], {}
-        levels = NOISE_LEVELS if self.engine.provider.source.decoder.makes_video else [None]
-        for group, level in enumerate(levels):
+        clock, totals, by_group = time.perf_counter(), [], {}
+        for group, name in enumerate(self.corpus.validation_groups or [""]):
             outcomes = []
-            for read in validation_batches(self.config.train, self.corpus, group, len(levels)):
+            for read in validation_batches(self.config.train, self.corpus, group):
                 step = world.together(lambda: self.engine.prepare(read()))  # noqa: B023
                 outcomes.append((*self.engine.evaluate(step)[:2], step.work.tokens, step.work.forward_flops))
             if not outcomes:
                 return
             totals.append([sum(column) for column in zip(*outcomes, strict=True)])
-            if level:
-                by_level[f"loss_at_noise_{level}"] = totals[-1][0] / totals[-1][1]
+            if name:
+                by_group[name] = totals[-1][0] / totals[-1][1]
         loss_sum, tokens, real_tokens, flops = map(sum, zip(*totals, strict=True))
         work, seconds = Work(real_tokens, tokens, flops, 0), time.perf_counter() - clock
-        self._record("validation", iteration, Outcome(loss_sum, tokens, details=by_level), None, work, seconds, memory)
+        self._record("validation", iteration, Outcome(loss_sum, tokens, details=by_group), None, work, seconds, memory)
 
     def _record(
         self,
@@ -183,20 +177,6 @@ class Loop:
                 **(outcome.details or {}),
             }
         )
-
-    @contextlib.contextmanager
-    def _profiling(self, iteration: int) -> Iterator[None]:
-        settings = self.config.profiling
-        first = settings.profile_step_start or math.inf
-        if dist.get_rank() not in settings.profile_ranks or not first <= iteration <= (
-            settings.profile_step_end or first
-        ):
-            yield
-            return
-        with torch.profiler.profile(record_shapes=True) as profiler:
-            yield
-        (traces := self.folder / "traces").mkdir(exist_ok=True)
-        profiler.export_chrome_trace(str(traces / f"step_{iteration}_rank_{dist.get_rank()}.json.gz"))
 
 
 def _is_due(iteration: int, interval: int | None, last: int) -> bool:

@@ -13,12 +13,12 @@ from bridge.models.sharded import FullySharded
 from bridge.runtime import cpu
 from bridge.runtime.device import current_device
 from bridge.training.config import OptimizerConfig
-from bridge.weights.checkpoint import AVERAGE_PREFIX
+from bridge.weights.checkpoint import AVERAGE_PREFIX, MOMENT_PREFIX
 from bridge.weights.lazy import Store
 from bridge.weights.live import Shard, read_shards
 
 MASTER = "optimizer.state.param."
-_STATES = {name: f"optimizer.state.{name}." for name in ("exp_avg", "exp_avg_sq")} | {"ema": AVERAGE_PREFIX}
+_STATES = {"exp_avg": MOMENT_PREFIX, "exp_avg_sq": "optimizer.state.exp_avg_sq.", "ema": AVERAGE_PREFIX}
 STATE_PREFIXES = (MASTER, *_STATES.values())
 
 

@@ -46,6 +46,13 @@ def _types(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 KEYS = dict(_types(Config))
 
 
+def get_key(config: Config, key: str) -> Any:
+    """None within a section that is off."""
+    section, _, name = key.rpartition(".")
+    holder = getattr(config, section) if section else config
+    return holder and getattr(holder, name)
+
+
 def set_key(config: Config, key: str, value: Any) -> None:
     key = ALIASES.get(key, key)
     *sections, name = key.split(".")
@@ -125,7 +132,6 @@ def normalised(config: Config) -> Config:
     """A copy with each value checked against its type, for configs that were edited in Python."""
     result = Config()
     for key in KEYS:
-        section, _, name = key.rpartition(".")
-        if holder := getattr(config, section) if section else config:
-            set_key(result, key, getattr(holder, name))
+        if config.peft or not key.startswith("peft."):
+            set_key(result, key, get_key(config, key))
     return result

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from bridge.data.readers import read_lines
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, needing
 from bridge.limits import parse_json
+from bridge.weights.output import refuse_existing_file
 
 _PANELS = {"loss": "Loss", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens/s"}
 
@@ -29,14 +30,11 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def draw_report(runs: Sequence[Path], output: Path | None = None, overwrite: bool = False) -> Path:
-    try:
+    with needing("report"):
         from matplotlib.figure import Figure
-    except ImportError:
-        raise BridgeError("Reports need matplotlib: install Bridge with its `report` extra.") from None
     names = (Path(f"report{f'-{number}' * bool(number)}.png") for number in itertools.count())
     output = output or next(path for path in names if overwrite or not path.exists())
-    if output.exists() and not overwrite:
-        raise BridgeError(f"{output} exists. Choose another --output, or pass --overwrite.")
+    refuse_existing_file(output, overwrite)
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise BridgeError(f"{output} should end in .png, .svg or .pdf.")
     figure = Figure(figsize=(9, 9), layout="constrained")

@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import BridgeError
+from bridge.models.provider import Provider
 from bridge.runtime import world
 from bridge.runtime.background import in_background
 from bridge.training.batches import Progress
-from bridge.training.config import CheckpointConfig
+from bridge.training.config import CheckpointConfig, Config
 from bridge.training.engine import Engine
 from bridge.training.optimizer import STATE_PREFIXES
-from bridge.training.run_folder import PARTIAL_PREFIX
-from bridge.training.start import WEIGHTS
+from bridge.training.run_folder import PARTIAL_PREFIX, prove_usable
+from bridge.training.start import WEIGHTS, Start
 from bridge.weights.checkpoint import point_trackers_at, read_manifest, write_description
 from bridge.weights.live import host_copies, settle, write_shards
 from bridge.weights.megatron_files import Record, iteration_name, iterations_in, write_metadata
 from bridge.weights.output import sync_tree
+from bridge.weights.table import Table
 
 
 class Saver:
@@ -113,3 +115,25 @@ def tidy(folder: Path, keep: int | None) -> None:
         if path not in kept:
             # Renamed first, so that a kill leaves no half of one under a checkpoint's name.
             shutil.rmtree(path.rename(path.with_name(PARTIAL_PREFIX + path.name)))
+
+
+def prove_room(config: Config, provider: Provider, start: Start, folder: Path, saved: Table) -> None:
+    """For all that the run will keep. `saved` is what a checkpoint holds of the model."""
+    parameters, width, settings = saved.elements, provider.params_dtype.itemsize, config.checkpoint
+    first, last = start.progress.iteration, start.last_iteration
+    saves = 1 + (
+        (last - 1) // settings.save_interval - first // settings.save_interval if settings.save_interval else 0
+    )
+    # The rolling one, or the one that it supersedes, is still there while a checkpoint is written.
+    checkpoints = min(saves, settings.most_recent_k or saves) + 1 if first < last else 0
+    if settings.most_recent_k:  # those that are there give way to the new ones
+        checkpoints = max(
+            min(checkpoints, 1), min(checkpoints, settings.most_recent_k + 1 - len(iterations_in(folder)))
+        )
+    size = parameters * (12 + 2 * (width == 2) + 4 * bool(config.optimizer.ema_decay))
+    export = parameters * width + (0 if config.peft else provider.source.copied_bytes())
+    advice = (
+        f"for the final model and {checkpoints} checkpoints of {size / 1e9:.3g} GB. Make room, change checkpoint.save, "
+        "or keep fewer with checkpoint.most_recent_k or checkpoint.save_interval."
+    )
+    prove_usable(folder, checkpoints * size + export * (1 + bool(config.optimizer.ema_decay)), advice)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from bridge.data.sample import Corpus
 from bridge.data.tokenizer import read_chat_template
 from bridge.errors import BridgeError
+from bridge.models.pipeline import noted_sparsity
 from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider
 from bridge.runtime import world
@@ -20,7 +21,7 @@ from bridge.runtime.device import current_device
 from bridge.runtime.launch import on_sigterm
 from bridge.training import run_folder
 from bridge.training.batches import validation_batches
-from bridge.training.checks import check_task
+from bridge.training.checks import check_fit
 from bridge.training.config import Config
 from bridge.training.engine import Engine, MakeTask, provider_for
 from bridge.training.inputs import describe_model, open_data
@@ -28,14 +29,13 @@ from bridge.training.loop import Loop
 from bridge.training.memory import explaining_exhaustion, refuse_oversized
 from bridge.training.metrics import Metrics, log, log_to_console
 from bridge.training.previews import make_preview
-from bridge.training.saver import Saver, tidy
+from bridge.training.saver import Saver, prove_room, tidy
 from bridge.training.start import Start, find_start, read_checkpoint
 from bridge.weights.adapter import Adapter
 from bridge.weights.checkpoint import read_manifest
 from bridge.weights.lazy import Store
-from bridge.weights.megatron_files import iteration_name, iterations_in
+from bridge.weights.megatron_files import iteration_name
 from bridge.weights.peft_files import CONFIG
-from bridge.weights.table import Table
 
 
 def train(config: Config, make_task: MakeTask | None, started: float, given: Corpus | None = None) -> Path:
@@ -45,7 +45,7 @@ def train(config: Config, make_task: MakeTask | None, started: float, given: Cor
         if config.logger.filter_warnings:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
         model = world.first_rank_first(lambda: describe_model(config))
-        check_task(config, model)
+        check_fit(config, model)
         provider = provider_for(config, model)
         provider.initialize_model_parallel()
         world.together(lambda: refuse_oversized(config, model, provider.params_dtype, dist.get_world_size()))
@@ -65,7 +65,7 @@ def train(config: Config, make_task: MakeTask | None, started: float, given: Cor
         if corpus.streamed:  # a bad validation sample should stop the run now, not when it is first evaluated
             world.from_first_rank(lambda: all(read() for read in validation_batches(config.train, corpus)))
         adapter = world.first_rank_first(lambda: _plan_adapter(config, model, start))
-        _prove_folder(config, provider, start, folder, adapter[0].table if adapter else model.table)
+        prove_room(config, provider, start, folder, adapter[0].table if adapter else model.table)
 
         told_to_stop = threading.Event()
         deadline = started + 60 * (math.inf if (limit := config.train.exit_duration_in_mins) is None else limit)
@@ -82,7 +82,7 @@ def train(config: Config, make_task: MakeTask | None, started: float, given: Cor
             if is_exported:  # the run was finished, and now goes on
                 for result in filter(Path.exists, (export, folder / run_folder.AVERAGE)):
                     result.rename(result.with_name(f"{result.name}_{iteration_name(first)}"))
-        _announce(config, provider, corpus, start, folder)
+        _announce(config, engine, corpus, start, folder)
 
         stack.enter_context(on_sigterm(told_to_stop.set))
         metrics = Metrics(stack, folder, config, first, last)
@@ -115,29 +115,15 @@ def _plan_adapter(config: Config, model: Pretrained, start: Start) -> tuple[Adap
         adapter, factors = model.read_adapter(start.checkpoint)  # the one that it started from may have changed
         settings = dataclasses.replace(adapter.settings, lora_dropout=config.peft.dropout)
         return Adapter(model.table, adapter.pairs, settings), factors
-    return config.peft.plan(model.table, config.rng.seed)
-
-
-def _prove_folder(config: Config, provider: Provider, start: Start, folder: Path, saved: Table) -> None:
-    parameters = sum(map(math.prod, saved.megatron_shapes.values()))
-    width, settings = provider.params_dtype.itemsize, config.checkpoint
-    first, last = start.progress.iteration, start.last_iteration
-    saves = 1 + (
-        (last - 1) // settings.save_interval - first // settings.save_interval if settings.save_interval else 0
-    )
-    # The rolling one, or the one that it supersedes, is still there while a checkpoint is written.
-    checkpoints = min(saves, settings.most_recent_k or saves) + 1 if first < last else 0
-    if settings.most_recent_k:  # those that are there give way to the new ones
-        checkpoints = max(
-            min(checkpoints, 1), min(checkpoints, settings.most_recent_k + 1 - len(iterations_in(folder)))
+    if (
+        (path := config.peft.pretrained_adapter)
+        and config.model.vsa_sparsity is None
+        and (sparsity := noted_sparsity(Path(path).expanduser()))
+    ):
+        raise BridgeError(
+            f"{path} was trained with sparse attention. Set model.vsa_sparsity={sparsity} to go on so, or 0 for dense."
         )
-    size = parameters * (12 + 2 * (width == 2) + 4 * bool(config.optimizer.ema_decay))
-    export = parameters * width + (0 if config.peft else provider.source.copied_bytes())
-    advice = (
-        f"for the final model and {checkpoints} checkpoints of {size / 1e9:.3g} GB. Make room, change checkpoint.save, "
-        "or keep fewer with checkpoint.most_recent_k or checkpoint.save_interval."
-    )
-    run_folder.prove_usable(folder, checkpoints * size + export * (1 + bool(config.optimizer.ema_decay)), advice)
+    return config.peft.plan(model.table, config.rng.seed)
 
 
 def _build_engine(
@@ -157,17 +143,19 @@ def _build_engine(
     return engine
 
 
-def _announce(config: Config, provider: Provider, corpus: Corpus, start: Start, folder: Path) -> None:
-    parameters = sum(map(math.prod, provider.source.table.megatron_shapes.values()))
-    origin = provider.source.path if provider.load_weights else "random weights"
+def _announce(config: Config, engine: Engine, corpus: Corpus, start: Start, folder: Path) -> None:
+    provider, ranks = engine.provider, dist.get_world_size()
+    model, origin = provider.source, provider.source.path if provider.load_weights else "random weights"
     log.info(
-        f"{provider.source.family.architecture} with {parameters / 1e6:,.1f}M parameters from {origin}, in "
-        f"{str(provider.params_dtype).removeprefix('torch.')} "
-        f"on {dist.get_world_size()} {current_device().type} rank(s): "
-        f"TP {provider.tensor_model_parallel_size}, CP {provider.context_parallel_size}, "
-        f"PP {provider.pipeline_model_parallel_size}, DP {dist.get_world_size() // provider.ranks_per_replica}"
-        + (f", EP {provider.expert_model_parallel_size}." if provider.balance else ".")
+        f"{model.family.architecture} with {model.table.elements / 1e6:,.1f}M parameters from {origin}, in "
+        f"{str(provider.params_dtype).removeprefix('torch.')} on {ranks} {current_device().type} rank(s): "
+        f"{' '.join(provider.axes(ranks))}."
     )
+    if adapter := engine.built.adapter:
+        log.info(
+            f"LoRA of rank {adapter.settings.r} and alpha {adapter.settings.lora_alpha:g} on {len(adapter.pairs):,} "
+            f"linears, with {adapter.table.elements:,} parameters."
+        )
     epoch = f", of {corpus.epoch_size:,} in an epoch" if corpus.epoch_size else ""
     log.info(f"{start.last_iteration:,} steps of {config.train.global_batch_size} samples{epoch}. Writing to {folder}.")
     if start.checkpoint:

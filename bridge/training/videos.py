@@ -1,6 +1,5 @@
 """Sampling videos for prompts, from the live shards on any layout."""
 
-import functools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -13,9 +12,8 @@ from megatron.core import parallel_state
 from tqdm import tqdm
 
 from bridge.data.clip import Clip
-from bridge.data.media import needing
 from bridge.data.mp4 import write_mp4
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, needing
 from bridge.models.pipeline import Pipeline
 from bridge.runtime import world
 from bridge.runtime.device import current_device
@@ -90,8 +88,7 @@ class VideoSampler:
         for timestep in tqdm(self._scheduler.timesteps, "Sampling", leave=False, disable=dist.get_rank() > 0 or None):
             if any(world.gather(self.must_stop())):
                 raise BridgeError("Sampling was stopped.")
-            load, level = functools.partial(lambda *pair: pair, latent[0]), float(timestep) / 1000
-            clips = [Clip(self.shape, len(text), functools.partial(load, text), "a prompt", 0, level) for text in texts]
+            clips = [Clip.of(latent[0], text, "a prompt", 0, float(timestep) / 1000) for text in texts]
             velocities = _velocities(passes, task, clips)
             guided = velocities[-1].lerp(velocities[0], scale)
             latent = self._scheduler.step(guided[None], timestep, latent).prev_sample

@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 MANIFEST = "bridge.json"
 ASSETS = "hf_assets"  # the Hugging Face config, tokenizer and generation config
 OPTIMIZER_PREFIX = "optimizer."
-AVERAGE_PREFIX = "optimizer.state.ema."
+MOMENT_PREFIX, AVERAGE_PREFIX = "optimizer.state.exp_avg.", "optimizer.state.ema."
 
 # Megatron-Bridge reads these before it loads. Tensors are global, so any layout can start from them.
 _RUN_CONFIG = b"""\

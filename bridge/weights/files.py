@@ -102,8 +102,7 @@ def index_archive(path: Path, offset: int, length: int) -> Any:
 def start_writeback(file: Any) -> None:
     """Have the disk work while more is copied, not only at the final sync."""
     file.flush()
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def in_threads[T, R](work: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -58,23 +58,32 @@ def refuse_existing(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise BridgeError(f"{folder} is a file. Name a folder for the output.")
     if not overwrite and any(path.name not in (_STAGING, _REPLACED) for path in folder.glob("*")):
-        raise BridgeError(f"{folder} is not empty. Choose a new folder, or pass --overwrite to replace its model.")
+        raise BridgeError(f"{folder} is not empty. Choose a new folder, or pass --overwrite.")
+
+
+def refuse_existing_file(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise BridgeError(f"{path} is a folder. Name a file for the output.")
+    if path.exists() and not overwrite:
+        raise BridgeError(f"{path} exists. Choose another --output, or pass --overwrite.")
 
 
 @contextlib.contextmanager
-def staged(folder: Path, overwrite: bool, owned: Sequence[str]) -> Iterator[Path]:
+def staged(folder: Path, overwrite: bool, owned: Sequence[str], resumable: bool = False) -> Iterator[Path]:
     """Yield a hidden folder to write to, and move its content into `folder` once all of it is on disk.
 
     Entries that it writes or that match `owned` go, and any others stay. The first pattern is the file that makes
-    readers take the folder for a model, so it leaves first and arrives last.
+    readers take the folder for a model, so it leaves first and arrives last. If `resumable`, the hidden folder keeps
+    what an unfinished attempt wrote, for the next.
     """
     refuse_existing(folder, overwrite)
     is_new = not folder.exists()
     staging, replaced = folder / _STAGING / "new", folder / _REPLACED
     with exclusive(staging.parent):
         try:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
+            if not resumable:
+                shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(exist_ok=resumable)
             yield staging
             sync_tree(staging)
             arriving = sorted(staging.iterdir(), key=lambda path: path.match(owned[0]))
@@ -91,6 +100,7 @@ def staged(folder: Path, overwrite: bool, owned: Sequence[str]) -> Iterator[Path
         except OSError as error:
             raise BridgeError(f"Could not write {folder}: {error}.") from None
         finally:
-            shutil.rmtree(staging.parent, ignore_errors=True)
+            if not (resumable and any(staging.glob("*"))):
+                shutil.rmtree(staging.parent, ignore_errors=True)
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()

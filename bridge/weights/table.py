@@ -113,6 +113,10 @@ class Table:
             if uneven := [name for name, shape in shapes.items() if covered[name] != math.prod(shape)]:
                 raise BridgeError(f"The weight table does not cover {_some(uneven)} exactly once.")
 
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.megatron_shapes.values()))
+
     def is_kept(self, name: str) -> bool:
         return re.fullmatch(self.kept, name) is not None
 

@@ -23,14 +23,13 @@ from bridge.data.sample import Corpus
 from bridge.models.config import ModelConfig
 from bridge.models.families import FAMILIES
 from bridge.models.hf_config import HfConfig
-from bridge.models.layout import check_model
 from bridge.models.pretrained import Pretrained
-from bridge.preflight.rehearse import STEPS, TOLERANCE, _compare, _drift
+from bridge.preflight.agreement import STEPS, agrees, compare_runs, drift
 from bridge.preflight.shrinking import small_samples, write_small_model
 from bridge.preflight.verify import TOLERANCES
 from bridge.runtime.launch import launch
 from bridge.training.api import check_offline
-from bridge.training.checks import check_config, check_task
+from bridge.training.checks import check_config, check_fit
 from bridge.training.config import FP8
 from bridge.training.setup import train
 from bridge.weights.megatron_files import iteration_name
@@ -48,8 +47,7 @@ def refusal(config, model, ranks):
     """What the checks say, which need no rank and no weights."""
     try:
         check_config(config, ranks)
-        check_model(config.model, model.decoder)
-        check_task(config, model)
+        check_fit(config, model)
     except BridgeError as error:
         return str(error)
     return None
@@ -200,11 +198,11 @@ def test_a_combination_is_refused_or_equals_one_rank(lottery, tmp_path, number):
     run("pack=false", expected, ["fp32"])
     run(draw.layouts[0], found, precisions)
     run(draw.layouts[1], found, precisions, resumes=True)
-    differences = _compare(found, expected)
-    assert all(value <= TOLERANCE for value in differences.values()), differences
+    differences = compare_runs(found, expected)
+    assert agrees(differences), differences
     resumed = found / f"{precision} resumed"
     for rounded in (found / precision, resumed):
-        assert _drift(rounded, expected / "fp32") <= TOLERANCES[precision]
+        assert drift(rounded, expected / "fp32") <= TOLERANCES[precision]
 
     succeeds("export", "--megatron-path", resumed, "--hf-path", tmp_path / "export", *["--adapter"] * bool(job.peft))
     body = "" if job.peft else model.body

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from bridge import recipes
-from bridge.data.clip import TEXT_LENGTH, Clip
+from bridge.data.clip import Clip
 from bridge.data.sample import Sample, Visual
+from bridge.models.pipeline import TEXT_LENGTH
 from bridge.preflight.activations import FRAME
 from bridge.preflight.hardware import GPUS
 from bridge.preflight.plan import Planner

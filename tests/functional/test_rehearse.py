@@ -3,12 +3,14 @@
 import shutil
 
 import pytest
+import torch
 
 from bridge import recipes
+from bridge.layers import fp8
 from bridge.models.config import ModelConfig
 from bridge.models.pretrained import Pretrained
 from bridge.preflight.rehearse import rehearse
-from bridge.preflight.shrinking import shrink_layout, write_small_model
+from bridge.preflight.shrinking import SAMPLE_TOKENS, shrink_layout, small_job, write_small_model
 from bridge.recipes.generic import layout
 from bridge.tasks.next_token import NextToken
 from bridge.tasks.task import TokenLosses
@@ -73,6 +75,32 @@ def test_a_layout_that_the_real_model_refuses(tiny):
 )
 def test_dp_shrinks_first_and_every_axis_stays(sizes, ranks, most, expected, expected_ranks):
     assert shrink_layout(ModelConfig(**sizes), ranks, most) == (ModelConfig(**expected), expected_ranks)
+
+
+def test_hybrid_sharding_keeps_two_replicas_that_are_each_sharded(tiny):
+    config, _ = configured(recipes.finetune(), "shard=optim_grads_params replicas=8")
+    arrangement, ranks = shrink_layout(config.model, 64, 16, is_hybrid=True)
+    job = small_job(config, model := Pretrained.open(tiny()), model, arrangement, ranks, 3)
+    assert (ranks, job.ddp.num_distributed_optimizer_instances) == (4, 2)
+
+
+def test_lora_targets_in_layers_that_the_small_model_lacks_are_kept(tiny, tmp_path):
+    config, _ = configured(recipes.lora(), "peft.target_modules=[layers.6.self_attn.q_proj]")
+    small = write_small_model(source := Pretrained.open(tiny()), config.model, tmp_path, 0)
+    adapter, _ = small_job(config, source, small, config.model, 1, 3).peft.plan(small.table)
+    assert small.decoder.layers < 7
+    assert {name.rpartition(".")[2] for name in adapter.pairs} == {"q_proj"}
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "llama4_text"])
+def test_the_small_model_has_windows_that_samples_pass_and_sizes_that_fp8_takes(tiny, tmp_path, family):
+    small = write_small_model(Pretrained.open(tiny(family)), ModelConfig(**layout(tp=2)), tmp_path, 0)
+    assert 0 < max(filter(None, small.decoder.windows)) < SAMPLE_TOKENS // 2
+    weights = [rule for rule in small.table.rules if rule.adaptable and rule.key.endswith("linear_fc2.weight")]
+    for rule in weights:
+        rows, columns = small.table.megatron_shapes[rule.key][-2:]
+        assert fp8.fits(torch.empty(rows, columns // 2))
+    assert weights
 
 
 @needs_shared

@@ -174,7 +174,7 @@ def test_real_model_on_chat_data_offline(tmp_path):
     answer = model.generate(**question, max_new_tokens=6, do_sample=False)[0, question["input_ids"].shape[1] :]
 
     settings = ["model.seq_length=128", "optimizer.lr=1e-5", 'logger.sample_prompts=["What is 2 + 2?"]']
-    words = train_words(SMOLLM, data, tmp_path / "run", "", *settings)
+    words = train_words(SMOLLM, data, tmp_path / "run", "profiling.profile_step_start=1", *settings)
     done = subprocess.run(
         [sys.executable, "-m", "bridge", *words],
         env=os.environ | {"HF_HUB_OFFLINE": "1"},

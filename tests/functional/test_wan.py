@@ -242,6 +242,18 @@ def test_lora_loads_in_peft_and_diffusers(wan, latents, tmp_path):
     torch.testing.assert_close(adapted(*inputs).sample, expected, atol=1e-4, rtol=0)
 
 
+def test_an_adapter_that_was_trained_sparse_does_not_go_on_densely_unasked(wan, latents, tmp_path):
+    first = trains(
+        wan, latents, tmp_path / "first", "peft.dim=4 train.train_iters=1", "model.vsa_sparsity=0.5", recipe="lora"
+    )
+    start = f"train.train_iters=1 checkpoint.pretrained_checkpoint={first}/hf"
+    assert_refused(train(wan, latents, tmp_path / "next", start, recipe="lora"), "model.vsa_sparsity=0.5")
+    assert (
+        "LoRA of rank 4 and alpha 32"
+        in train(wan, latents, tmp_path / "next", start, "model.vsa_sparsity=0", recipe="lora").out
+    )
+
+
 def test_latents_need_only_the_transformer_and_the_vaes_config(wan, latents, tmp_path):
     for name in ("transformer/config.json", "vae/config.json"):
         (tmp_path / "model" / name).parent.mkdir(parents=True)

@@ -121,6 +121,33 @@ def test_prepare_writes_what_training_reads(pipeline, videos, tmp_path, capsys, 
     assert [(row["vae_latent_shape"], row["fps"]) for row in pq.read_table(out).to_pylist()] == [([4, 2, 2, 2], 8)]
 
 
+def test_an_interrupted_prepare_goes_on_and_encodes_again_only_what_changed(pipeline, videos, tmp_path, monkeypatch):
+    monkeypatch.setattr(latents_writer, "_FILE_ROWS", 2)
+    encode, seen = Codec.encode_texts, []
+
+    def watched(codec, texts):
+        seen.extend(texts)
+        if texts == ["stop"]:
+            raise KeyboardInterrupt
+        return encode(codec, texts)
+
+    def prepare(captions, out):
+        seen.clear()
+        file = listing(videos, *({"image": "b.png", "caption": caption} for caption in captions.split()))
+        run("prepare", pipeline, file, "--output", tmp_path / out)
+
+    monkeypatch.setattr(Codec, "encode_texts", watched)
+    with pytest.raises(KeyboardInterrupt):
+        prepare("a red disc up blue stop left", "out")
+    with pytest.raises(BridgeError, match="out"):
+        run("show", pipeline, tmp_path / "out")
+    prepare("a red square up blue down left", "out")
+    assert seen == ["square", "up", "blue", "down", "left"]
+    prepare("a red square up blue down left", "whole")
+    found, expected = ({f.name: f.read_bytes() for f in (tmp_path / out).iterdir()} for out in ("out", "whole"))
+    assert found == expected and len(found) == 4
+
+
 @pytest.mark.parametrize(
     ("source", "size"),
     [((1080, 1920), (480, 832)), ((1280, 720), (832, 480)), ((2000, 2000), (624, 640)), ((250, 330), (240, 320))],

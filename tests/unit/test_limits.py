@@ -16,7 +16,8 @@ import pytest
 from bridge import limits
 from bridge.data import chat as chat_module
 from bridge.data import readers
-from bridge.data.media import BadRecord, Media
+from bridge.data.faults import BadRecord
+from bridge.data.media import Media
 from bridge.data.records import parse_record
 from bridge.data.tokenizer import load_tokenizer
 from bridge.errors import BridgeError
@@ -27,7 +28,8 @@ REFUSE_ALL = r"""
 import json, re, resource, sys
 from pathlib import Path
 import av, PIL.Image, pyarrow.parquet
-from bridge.data.media import BadRecord, Media
+from bridge.data.media import Media
+from bridge.data.faults import BadRecord
 from bridge.data.readers import read_file
 from bridge.errors import BridgeError
 from bridge.training.report import read_metrics

@@ -50,6 +50,7 @@ def test_text_stays_text(text):
         ("train.global_batch_size=0", "at least 1"),
         ("optimizer.lr=nan", "optimizer.lr"),
         ("optimizer.min_lr=1", "must not be above"),
+        ("scheduler.lr_decay_style=constant optimizer.min_lr=0", "never falls"),
         ("mixed_precision=fp16", "bf16_mixed"),
         ("model.recompute_method=block", "recompute_granularity=full"),
         ("model.virtual_pipeline_model_parallel_size=2", "pipeline_model_parallel_size of 2"),
@@ -59,7 +60,7 @@ def test_text_stays_text(text):
     ],
 )
 def test_bad_settings(setting, named):
-    assert_refused(bridge("train", "finetune", "--dry-run", setting), named)
+    assert_refused(bridge("train", "finetune", "--dry-run", *setting.split()), named)
 
 
 def test_a_misspelt_field_raises():

@@ -72,14 +72,16 @@ def test_only_a_real_run_needs_the_gpu(tiny, train, installed):
     assert_refused(bridge("verify", tiny(), ENGINE), "needs an NVIDIA GPU")
 
 
-def test_fp8_needs_a_gpu_that_has_it(installed, monkeypatch):
+@pytest.mark.parametrize("layers", ["local", "transformer_engine"])
+def test_fp8_needs_a_gpu_that_has_it_before_anything_is_built(tiny, installed, monkeypatch, layers):
     installed("transformer_engine")
-    model = configured(recipe(), ENGINE)[0].model
+    provider = AutoBridge.from_hf_pretrained(tiny(hidden_size=48, intermediate_size=64)).to_megatron_provider()
+    provider.initialize_model_parallel()
+    provider.transformer_impl, provider.uses_fp8 = layers, True
     for name, value in {"is_available": True, "get_device_capability": (8, 0), "get_device_name": "A100"}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    checks.check_machine(model, uses_fp8=False)
     with pytest.raises(BridgeError, match="A100 has no FP8"):
-        checks.check_machine(model, uses_fp8=True)
+        provider.provide_distributed_model()
 
 
 def test_fp8_and_flash_reach_megatrons_config(tiny):

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, needing
+from bridge.models.pipeline import TEXT_LENGTH
 from bridge.runtime.device import current_device
-
-_TEXT_LENGTH = 512
 
 
 class Codec:
@@ -33,7 +32,7 @@ class Codec:
             from diffusers.pipelines.wan.pipeline_wan import prompt_clean
         embeddings = []
         for text in texts:  # one by one, so that none is rounded differently for its neighbours
-            ids = self._tokenizer(prompt_clean(text), truncation=True, max_length=_TEXT_LENGTH, return_tensors="pt")
+            ids = self._tokenizer(prompt_clean(text), truncation=True, max_length=TEXT_LENGTH, return_tensors="pt")
             output = self._text_encoder(ids.input_ids.to(current_device()))
             embeddings.append(output.last_hidden_state[0].float().cpu())
         return embeddings
@@ -102,11 +101,9 @@ def _load_whole(kind: Any, folder: Path, **options: Any) -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    try:
+    with needing("video"):
         import diffusers
         import ftfy  # noqa: F401 (without it, diffusers silently cleans text in another way)
-    except ImportError as error:
-        raise BridgeError("Video needs packages that are missing: pip install 'hf-megatron[video]'.") from error
     import transformers
 
     with contextlib.ExitStack() as restore:

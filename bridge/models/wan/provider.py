@@ -9,6 +9,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from bridge.errors import BridgeError
 from bridge.layers.rotary import Rotary
+from bridge.models.pipeline import Pipeline
 from bridge.models.provider import Provider, pipeline_ends
 from bridge.models.wan.description import GATE
 from bridge.models.wan.model import WanLayer, WanModel
@@ -16,29 +17,27 @@ from bridge.runtime.device import upload
 from bridge.weights import initial
 from bridge.weights.lazy import Store
 
-_GATED = 1  # the family's table that has gates
-
 
 class WanProvider(Provider):
     __slots__ = ()
-    source: Any
+    source: Pipeline
 
     def fitted(self, weights: Store) -> Store:
         """Gates start at zero. Under LoRA they would stay so, and are left out."""
         source = self.source
-        if source.spelling == _GATED and self.vsa_sparsity is None:
+        if source.has_gates and self.vsa_sparsity is None:
             raise BridgeError(
                 f"{source.path} has the gates of Video Sparse Attention, which dense attention would drop. Set "
                 f"model.vsa_sparsity{f'={source.vsa_sparsity}, as it was trained' if source.vsa_sparsity else ''}."
             )
-        if source.spelling == _GATED or self.vsa_sparsity is None or self.is_adapted:
+        if source.has_gates or self.vsa_sparsity is None or self.is_adapted:
             return weights
-        source.adopt(_GATED, source.kept)
+        source.use_gates(True)
         shapes = source.table.megatron_shapes
         return weights | {key: initial.constant(key, shapes[key], 0.0) for key in shapes if GATE in key}
 
     def random_weights(self) -> Store:
-        self.source.adopt(0, {})
+        self.source.use_gates(False)
         return self._drawn(self.source.config["hidden_size"] ** -0.5)
 
     def begin_step(self, iteration: int) -> None:
@@ -65,6 +64,6 @@ class WanProvider(Provider):
 
     def provide(self, config: Any, vp_stage: int | None) -> Any:
         self.source.vsa_sparsity = self.vsa_sparsity
-        layer = ModuleSpec(WanLayer, {"rotary": self.rotary(), "has_gate": self.source.spelling == _GATED})
+        layer = ModuleSpec(WanLayer, {"rotary": self.rotary(), "has_gate": self.source.has_gates})
         layers = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage))
         return WanModel(config, self.source.config, layers, vp_stage, **pipeline_ends(vp_stage))
