@@ -17,7 +17,7 @@ from bridge.data.readers import file_format
 from bridge.data.sample import Corpus, Samples, chain
 from bridge.data.sources import Source, find_source
 from bridge.data.stream import StreamFeed
-from bridge.data.vision import Vision
+from bridge.data.vision import MediaProcessor
 from bridge.errors import BridgeError
 
 
@@ -44,7 +44,7 @@ def open_corpus(
     paths, weights = config.weighted_paths()
     sources, held_out = [find_source(path, config) for path in paths], validation_sources(config)
     _refuse_idle_keys(config, sources + held_out)
-    Vision.of(config, tokenizer_folder, trust_remote_code)  # refuses limits that the model cannot apply
+    MediaProcessor.of(config, tokenizer_folder, trust_remote_code)  # refuses limits that the model cannot apply
     order_seed = seed if config.shuffle else None
 
     def energon(source: Source) -> EnergonSplit:

@@ -16,7 +16,7 @@ from bridge.data.parts import KINDS
 from bridge.data.records import Chat, Completion, Tokens, parse_record
 from bridge.data.sample import IGNORED
 from bridge.data.tokenizer import load_tokenizer
-from bridge.data.vision import Placed, Vision
+from bridge.data.vision import MediaProcessor, Placed
 from bridge.limits import RECORD_CHARACTERS, require_within
 
 _LLAVA_PLACEHOLDER = re.compile(r"^<(image|video)>|<(image|video)>$")
@@ -50,8 +50,8 @@ class Encoder:
         return ChatTemplate(self.tokenizer)
 
     @cached_property
-    def vision(self) -> Vision | None:
-        return Vision.of(self.config, self.folder, self.trust_remote_code)
+    def vision(self) -> MediaProcessor | None:
+        return MediaProcessor.of(self.config, self.folder, self.trust_remote_code)
 
     def encode(self, batch: Batch) -> list[tuple[int, Tokens]]:
         """Each record's line and tokens."""
@@ -120,7 +120,7 @@ class Encoder:
             visuals.append(Placed(self.vision, each, start, stop, layout.grid, layout.seconds_per_frame, digest))
         return Tokens(ids, labels, omitted, tuple(visuals))
 
-    def _check_placeholders(self, vision: Vision, chat: Chat, text: str) -> None:
+    def _check_placeholders(self, vision: MediaProcessor, chat: Chat, text: str) -> None:
         for kind, written in self.template.placeholders.items():
             count = sum(each.kind == kind for each in chat.media)
             # A chat of text alone needs no processor.

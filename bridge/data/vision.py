@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Vision:
+class MediaProcessor:
     """A processor's folder and the user's limits. It is small, so it travels with a sample."""
 
     folder: Path
@@ -42,7 +42,7 @@ class Vision:
     max_num_frames: int | None
 
     @classmethod
-    def of(cls, config: DatasetConfig, folder: Path, trust_remote_code: bool) -> "Vision | None":
+    def of(cls, config: DatasetConfig, folder: Path, trust_remote_code: bool) -> "MediaProcessor | None":
         """None for a model that reads text alone."""
         file = folder / "config.json"
         model = read_json(file) if file.exists() else {}
@@ -160,7 +160,7 @@ class Vision:
 class Placed:
     """An image or a video in a document."""
 
-    vision: Vision
+    vision: MediaProcessor
     media: Media
     start: int  # its tokens, with the marks that the template puts around them
     stop: int
@@ -174,7 +174,7 @@ class Placed:
 
 
 @functools.cache
-def _load_processor(vision: Vision) -> Any:
+def _load_processor(vision: MediaProcessor) -> Any:
     if not vision.files():
         raise BridgeError(f"{vision.folder} has no processor. Put the model's preprocessor_config.json there.")
     with needing("vision"):
@@ -188,7 +188,7 @@ def _load_processor(vision: Vision) -> Any:
 
 
 @functools.lru_cache(1024)
-def _layout(vision: Vision, kind: str, shape: Shape, indices: tuple[int, ...]) -> Layout:
+def _layout(vision: MediaProcessor, kind: str, shape: Shape, indices: tuple[int, ...]) -> Layout:
     """Runs the processor on a blank of that size. One that cuts tiles computes on the blank's device."""
     import torch
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bridge.data.cache import digest_of
 from bridge.data.media import Media, Shape
-from bridge.data.vision import Placed, Vision
+from bridge.data.vision import MediaProcessor, Placed
 
 
 def dump_visuals(visuals: Sequence[Placed]) -> bytes:
@@ -19,7 +19,7 @@ def dump_visuals(visuals: Sequence[Placed]) -> bytes:
     return json.dumps([row(each) for each in visuals]).encode()
 
 
-def load_visuals(data: bytes, vision: Vision, folder: str) -> list[Placed]:
+def load_visuals(data: bytes, vision: MediaProcessor, folder: str) -> list[Placed]:
     visuals = []
     for kind, stored, fps, start, stop, grid, seconds, *shape in json.loads(data):
         files = tuple(file if isinstance(file, str) else base64.b64decode(file[0]) for file in stored)

@@ -189,10 +189,10 @@ def test_settings_have_limits():
 def test_the_frames_of_a_video_have_a_limit(tmp_path):
     from bridge.data.config import DatasetConfig
     from bridge.data.media import Shape
-    from bridge.data.vision import Vision
+    from bridge.data.vision import MediaProcessor
     from tests.unit.data_visual import VisualWorkspace
 
-    vision = Vision.of(DatasetConfig(), VisualWorkspace(tmp_path, "qwen2_5_vl").model, False)
+    vision = MediaProcessor.of(DatasetConfig(), VisualWorkspace(tmp_path, "qwen2_5_vl").model, False)
     with pytest.raises(BadRecord, match=past("VIDEO_PIXELS")):
         vision.layout(Media("video", ("a.mp4",), known_shape=Shape(1080, 1920, 100_000, 24.0)))
 
