@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bridge.api import finetune as finetune
+    from bridge.api import pretrain as pretrain
     from bridge.auto import AutoBridge as AutoBridge
     from bridge.errors import BridgeError as BridgeError
     from bridge.errors import Preempted as Preempted
     from bridge.models.decoder import Decoder as Decoder
     from bridge.models.families import Family as Family
     from bridge.models.families import register_family as register_family
-    from bridge.training.api import finetune as finetune
-    from bridge.training.api import pretrain as pretrain
     from bridge.training.config import Config as Config
 
 # Imported on first use: torch takes seconds, and `bridge --help` should not.
@@ -22,8 +22,8 @@ _HOMES = {
     "Decoder": "models.decoder",
     "Family": "models.families",
     "Preempted": "errors",
-    "finetune": "training.api",
-    "pretrain": "training.api",
+    "finetune": "api",
+    "pretrain": "api",
     "register_family": "models.families",
 }
 __all__ = [*_HOMES]

@@ -129,6 +129,9 @@ class AutoBridge:
         """As `bridge import`, in this process alone."""
         conversion.import_checkpoint(hf_model_id, megatron_path, torch_dtype, overwrite)
 
-    def export_ckpt(self, megatron_path: str | Path, hf_path: str | Path, overwrite: bool = False) -> None:
+    def export_ckpt(
+        self, megatron_path: str | Path, hf_path: str | Path, overwrite: bool = False, *, show_progress: bool = True
+    ) -> None:
         """As `bridge export` with this model's config and tokenizer, in this process alone."""
-        conversion.export_checkpoint(megatron_path, hf_path, self._source, self._dtype, overwrite)
+        label = "Exporting" if show_progress else None
+        conversion.export_checkpoint(megatron_path, hf_path, self._source, self._dtype, overwrite, label=label)

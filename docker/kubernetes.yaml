@@ -35,7 +35,7 @@ spec:
       terminationGracePeriodSeconds: 600 # for a step and a save
       containers:
         - name: bridge
-          image: registry.example.com/bridge:0.2.0
+          image: registry.example.com/bridge:0.2.1
           # As args, so that the base's entry point still sets up CUDA.
           args:
             - bridge-node

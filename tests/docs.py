@@ -52,6 +52,7 @@ def save_models(folder):
         ("meta-llama/Llama-3.2-1B-Instruct", "llama", {}),
         ("Qwen/Qwen3-30B-A3B", "qwen3_moe", {}),
         ("MINISTRAL", "ministral", mixed_windows),
+        ("SMOLLM3", "smollm3", {"no_rope_layer_interval": 2}),
     ):
         save_tiny_model(shutil.copytree(tokenizer, folder / name), family, vocab_size=VOCAB_SIZE, **shape, **edits)
     shutil.rmtree(tokenizer)
@@ -88,6 +89,7 @@ def _users_folder(inputs, tmp_path, monkeypatch):
     (folder / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "argv", ["python"])
+    monkeypatch.syspath_prepend(folder)
     known = dict(FAMILIES)
     yield
     FAMILIES.clear()

@@ -1,19 +1,16 @@
 """The `bridge` command."""
 
 import argparse
-import importlib
 import os
-import re
 import signal
 import sys
-import time
-import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from bridge.cli import convert, data, generate, plan, report, train
 from bridge.cli.options import split_overrides, switches_of
-from bridge.errors import BridgeError, Preempted
+from bridge.errors import Preempted
+from bridge.runtime import failure
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -34,13 +31,12 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         args.run(args)
     except KeyboardInterrupt:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"bridge: interrupted. {getattr(args, 'if_interrupted', '')}".rstrip(), file=sys.stderr)
         sys.exit(130)
-    except (BridgeError, OSError) as error:
-        _fail(f"bridge: error: {error}")
     except Exception as error:
-        if _has_joined() and re.search(r"Connection (closed|reset) by peer", str(error)) and "gloo" in str(error):
-            _fail("bridge: error: Another rank has died or cannot be reached. See its log, then run the job again.")
-        _fail(traceback.format_exc())
+        failure.report(error)
+        sys.exit(1)
 
 
 def train_script(recipe: Callable[[], Any]) -> None:
@@ -52,20 +48,3 @@ def train_script(recipe: Callable[[], Any]) -> None:
     args, words = parser.parse_known_args()
     RECIPES.setdefault(recipe.__name__, recipe)
     main(["train", args.recipe, *words])
-
-
-def _has_joined() -> bool:
-    return "torch.distributed" in sys.modules and sys.modules["torch.distributed"].is_initialized()
-
-
-def _fail(message: str) -> NoReturn:
-    def show() -> None:
-        print(message, file=sys.stderr, flush=True)
-
-    if _has_joined():
-        importlib.import_module("bridge.runtime.launch").report_once(show)
-    else:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(10)  # if all ranks have this error, torchrun ends this one once the first has shown it
-        show()
-    sys.exit(1)

@@ -31,7 +31,7 @@ def _plan(args: argparse.Namespace) -> None:
     config = config_from(args, args.recipe)
     from bridge.preflight.hardware import GPUS
     from bridge.preflight.plan import Planner, chosen_in
-    from bridge.training.api import resolved
+    from bridge.training.checks import resolved
 
     require_choice("--gpu", args.gpu, list(GPUS))
     planner = Planner(resolved(config), args.gpus, GPUS[args.gpu])

@@ -16,7 +16,7 @@ def add_commands(commands: Any) -> None:
     add_config_options(parser)
     add_nproc_option(parser)
     parser.add_argument("--dry-run", action="store_true", help="check and print the settings, with no download")
-    parser.set_defaults(run=_train)
+    parser.set_defaults(run=_train, if_interrupted="The same checkpoint.save resumes from its newest checkpoint.")
 
     parser = commands.add_parser("verify", help="compare a model on a layout with its Hugging Face implementation")
     parser.add_argument("model", help="a hub id, a Hugging Face folder or a checkpoint")
@@ -36,11 +36,12 @@ def add_commands(commands: Any) -> None:
 def _train(args: argparse.Namespace) -> None:
     config = config_from(args, args.recipe)
     start_early(None if args.dry_run else args.nproc)
-    from bridge.training import api
+    from bridge import api
+    from bridge.training.checks import check_offline
     from bridge.training.overrides import to_yaml
 
     if args.dry_run:
-        api.check_offline(config, args.nproc)
+        check_offline(config, args.nproc)
         print(to_yaml(config), end="")
     elif args.recipe.endswith(("finetune", "_finetune_config", "_sft_config")):
         api.finetune(config, args.nproc)
@@ -66,7 +67,7 @@ def _rehearse(args: argparse.Namespace) -> None:
     from bridge.preflight.rehearse import rehearse
 
     print("Rehearsing on CPU, which can take a few minutes.", flush=True)
-    print(verdict := rehearse(config, args.gpus))
+    print(verdict := rehearse(config, args.gpus, tell=lambda line: print(line, flush=True)))
     sys.exit(0 if verdict.passes else 1)
 
 

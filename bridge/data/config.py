@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import BridgeError, require_at_least, require_choice
+from bridge.section import Section
 
 FORMS = ("tokens", "messages", "sharegpt", "alpaca", "prompt_completion", "text")
 VISION_KEYS = ("min_pixels", "max_pixels", "image_size", "max_tiles", "video_fps", "max_num_frames")
@@ -18,7 +19,7 @@ CHOICES = {
 
 
 @dataclass(slots=True)
-class DatasetConfig:
+class DatasetConfig(Section):
     path: str | None = None  # a file, folder, glob, .bin/.idx prefix or hub data set
     type: str = "auto"  # the form of the records, `indexed` for .bin/.idx, `energon`, or `mock` for random tokens
     blend: list[Any] | None = None  # instead of path: [0.7, a, 0.3, b] or [[a, b], [0.7, 0.3]]

@@ -129,6 +129,10 @@ def _blocks(file: Path) -> Iterator[str]:
     return (block for _, block in _pieces(file, lambda stream: stream.read(_BLOCK_CHARACTERS)))
 
 
+def read_opening(file: Path) -> str:
+    return next(_blocks(file), "")
+
+
 def _check_length(file: Path, number: int, length: int) -> None:
     if length > limits.RECORD_CHARACTERS:
         raise _too_large(file, number, limits.PastLimit(limits.RECORD_CHARACTERS, "characters"))

@@ -140,7 +140,10 @@ def _fields(value: Any, what: str) -> Record:
 def _get(record: Record, key: str, kind: type, default: Any = None) -> Any:
     value = record.get(key, default)
     if value is None:
-        raise BadRecord(f"`{key}` is missing or null. Add it; for a column of another name, set dataset.columns.")
+        raise BadRecord(
+            f"`{key}` is missing or null, among the fields {list(record)!s:.200}. Add it; for a column of another "
+            "name, set dataset.columns."
+        )
     if kind is not str and isinstance(value, str):  # CSV cells and many hub sets hold JSON as text
         try:
             value = parse_json(value) if value.strip() else kind()

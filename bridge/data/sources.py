@@ -11,7 +11,7 @@ from typing import Any
 
 from bridge.data.config import DatasetConfig
 from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from bridge.data.readers import KNOWN_SUFFIXES, Records, file_format, numbered_rows, read_file
+from bridge.data.readers import KNOWN_SUFFIXES, Records, file_format, numbered_rows, read_file, read_opening
 from bridge.errors import BridgeError
 from bridge.models.hub import is_hub_id
 
@@ -21,6 +21,9 @@ ENERGON_FOLDER = ".nv-meta"
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_success", re.IGNORECASE)
 _UNREAD_DATA = {".xz", ".zstd", ".zip", ".7z", ".rar", ".tar", ".tgz", ".gz", ".bz2", ".zst", ".lz4"}
 _UNREAD_DATA |= {".xlsx", ".xls", ".ods", ".feather", ".avro", ".orc", ".pq"}
+_JSON_RECORD = re.compile(
+    r'[\s[]*\{\s*".{0,1000}?(?<=")(messages|conversations|instruction|prompt|input_ids)"\s*:', re.DOTALL
+)
 _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
@@ -97,12 +100,24 @@ def find_source(path: str, config: DatasetConfig) -> Source:
     source = Source(path, config, _find_files(path))
     if source.files:
         config.refuse(f"on {path}, which is not a hub data set", "subset", "split", "revision")
+    if config.type == "auto":
+        _refuse_records_as_text(source.files)
     if source.indexed:
         config.refuse(f"on {path}, whose tokens are read in place", "streaming")
     if config.type != "auto" and source.indexed != (config.type == "indexed"):
         fault = "is" if source.indexed else "is not"
         raise BridgeError(f"{path} {fault} a .bin/.idx pair, but dataset.type is {config.type}. Remove that key.")
     return source
+
+
+def _refuse_records_as_text(files: list[Path]) -> None:
+    """An editor may have saved chats as .txt, and the model would learn their JSON."""
+    for file in [file for file in files if file_format(file) == "text"][:1]:
+        if _JSON_RECORD.match(read_opening(file)):
+            raise BridgeError(
+                f"{file} holds JSON records, but its name says plain text. End it with .jsonl, or pass "
+                "--dataset-type text to train on it as it is."
+            )
 
 
 def _find_files(path: str) -> list[Path]:

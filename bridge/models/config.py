@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from bridge.section import Section
+
 
 @dataclass(slots=True)
-class ModelConfig:
+class ModelConfig(Section):
     hf_path: str | None = None  # a hub id or a folder
     hf_config: dict[str, Any] = field(default_factory=dict)  # edits to its config.json
     load_weights: bool = True  # False starts from random weights

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bridge.errors import BridgeError
 from bridge.models.decoder import Decoder
@@ -26,6 +26,7 @@ class Family:
     table: Callable[[Decoder], Table] = decoder_table
     provider: str = "bridge.models.provider:Provider"  # by name, so that conversion never imports Megatron-Core
     other_tables: Sequence[Callable[[Decoder], Table]] = ()  # for files that spell the same weights otherwise
+    is_verified: bool = False  # or else each run first compares a small model of it with `transformers`
 
 
 FAMILIES: dict[str, Family] = {}
@@ -97,4 +98,4 @@ for _family in (
     ),
     Family("WanTransformer3DModel", "diffusers", wan.describe_wan, wan.wan_table, _WAN, [wan.gated_wan_table]),
 ):
-    register_family(_family)
+    register_family(replace(_family, is_verified=True))

@@ -84,7 +84,7 @@ def check_function(decoder: Decoder) -> None:
         if value not in implemented:
             raise BridgeError(
                 f"The model's {name} is {value}, and only {', '.join(map(str, implemented))} is implemented. "
-                f"To train it otherwise, set model.hf_config.{name}={implemented[0]}."
+                f"To make it a model that has that, set model.hf_config.{name}={implemented[0]}."
             )
 
 
@@ -110,7 +110,7 @@ def _check_parts(config: ModelConfig, decoder: Decoder) -> None:
         ("vision tower", decoder.vision, FREEZING),
     ):
         for name in [] if is_there else names:
-            if (value := getattr(config, name)) and value != getattr(ModelConfig(), name):
+            if (value := getattr(config, name)) and not (name.endswith("_size") and value == 1):
                 raise BridgeError(f"model.{name} has no effect, as this model has no {part}. Remove it.")
     if config.context_parallel_size > 1:
         if decoder.makes_video and config.cp_comm_type not in (None, "a2a"):

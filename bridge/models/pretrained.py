@@ -80,7 +80,10 @@ class Pretrained:
         kind = Pipeline if (folder / Pipeline.config_file()).is_file() else Pretrained
         if not (folder / kind.config_file()).is_file():
             if (folder / peft_files.CONFIG).is_file():
-                raise BridgeError(f"{path} holds only an adapter. Name the folder of its run, or of its base.")
+                raise BridgeError(
+                    f"{path} holds only an adapter. To train it further, name its base with --hf-path and this folder "
+                    "with --pretrained-checkpoint. For the merged model, name the folder of its run."
+                )
             raise BridgeError(f"{path} holds no config.json. Name the folder of a Hugging Face model or pipeline.")
         config = kind.config_type(read_json(folder / kind.config_file()))
         if kind is Pretrained and "_class_name" in config.values:
@@ -206,7 +209,25 @@ class Pretrained:
         self.table.check_megatron(store, iteration, padded=not manifest)
         if not manifest:
             checkpoint.check_padding(iteration, store, self.table)
+            self._check_declared(iteration)
         return store
+
+    def _check_declared(self, iteration: Path) -> None:
+        """What no tensor's shape tells, against the settings of the trainer that wrote a checkpoint."""
+        declared, hf = checkpoint.declared_numbers(iteration), self.config
+        if not declared or self.decoder.makes_video:
+            return
+        for theirs, key, value in (
+            ("rotary_base", "rope_theta", hf.rope["rope_theta"]),
+            ("num_attention_heads", "num_attention_heads", self.decoder.heads),
+            ("moe_router_topk", "num_experts_per_tok", self.decoder.experts and hf["num_experts_per_tok"]),
+        ):
+            is_meant = self.edits & {key, "text_config", *["rope_parameters"] * (key == "rope_theta")}
+            if value and declared.get(theirs, value) != value and not is_meant:
+                raise BridgeError(
+                    f"{iteration} was made with {theirs} {declared[theirs]:g}, and this model's {key} is {value:g}. "
+                    f"Name the model that it came from, or set the value that you mean with model.hf_config.{key}."
+                )
 
     def base_weights(self, saved: Mapping[str, Any], path: str) -> Store:
         """The frozen weights of a LoRA checkpoint, which holds only a reference to them."""

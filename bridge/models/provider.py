@@ -29,6 +29,7 @@ from megatron.core.transformer.transformer_layer import (
 )
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from bridge.errors import require_choice
 from bridge.layers.attention import AttentionKind
 from bridge.layers.backend import TorchBackend
 from bridge.layers.dispatch import moe_layer
@@ -63,6 +64,7 @@ class Provider(ModelConfig):
 
     source: Pretrained = field(repr=False)
     params_dtype: torch.dtype = torch.bfloat16
+    pipeline_dtype: torch.dtype | None = None  # can only repeat the one above
     seed: int = 1234
     timeout_minutes: float = world.DEFAULT_TIMEOUT_MINUTES
     is_adapted: bool = False  # so that none of its own weights train
@@ -88,6 +90,7 @@ class Provider(ModelConfig):
         self.source, self.hf_config = self.source.edited(self.hf_config), {}
         if self.hf_path:
             self.source, self.hf_path = self.source.with_weights_of(self.hf_path), None
+        require_choice("pipeline_dtype", self.pipeline_dtype or self.params_dtype, [self.params_dtype])
         layout.check_settings(self)
         layout.check_model(self, self.source.decoder)
         transformer_engine_checks.check_settings(self, self.params_dtype == torch.float32, self.is_adapted)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bridge.errors import BridgeError, require_at_least
+from bridge.section import Section
 
 if TYPE_CHECKING:
     from bridge.weights.adapter import Adapter
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True)
-class LoRA:
+class LoRA(Section):
     """The `peft` section. Called on a model's chunks, before DDP wraps them, it freezes them and adds the adapter."""
 
     dim: int = 16
@@ -47,8 +48,9 @@ class LoRA:
         differing = [key for key, value in theirs.items() if getattr(self, key) not in (value, getattr(LoRA(), key))]
         if self.target_modules is not None and set(select(table, self.target_modules)) != adapter.pairs.keys():
             differing.append("target_modules")
-        if differing:
-            raise BridgeError(f"peft.{differing[0]} is not that of the adapter in {path}. Leave it unset.")
+        for key in differing:
+            own = f", {theirs[key]}" if key in theirs else ""
+            raise BridgeError(f"peft.{key} is not that of the adapter in {path}{own}. Leave it unset.")
         return adapter, factors
 
     def __call__(self, chunks: Sequence[Any]) -> Sequence[Any]:

@@ -25,6 +25,7 @@ from bridge.training.inputs import describe_model, seq_length
 from bridge.training.passes import MicroBatch
 from bridge.weights.live import Gatherer, unwrapped
 
+_REACHES = ("sliding_window", "attention_chunk_size", "floor_scale")
 Fragment = tuple[int | None, np.ndarray, np.ndarray]  # a layer's outputs, or with None the losses, of some tokens
 
 
@@ -82,9 +83,16 @@ def _layer_names(model: Pretrained) -> list[str]:
     return list(dict.fromkeys(re.sub(r"(\.\d+)\..*", r"\1", name) for name in names))
 
 
+def _within_reach(model: Pretrained, config: Config) -> Pretrained:
+    """With its attention windows narrowed until the samples pass them, so that a wrong one shows."""
+    length = 0 if model.decoder.makes_video else seq_length(config, model)
+    edits: dict[str, Any] = {key: max(2, length // 4) for key in _REACHES if (model.config[key] or 0) >= length > 0}
+    return model.edited({"text_config": edits} if edits and "text_config" in model.config.values else edits)
+
+
 def compare(config: Config) -> tuple[float, dict[str, float], dict[str, float]] | None:
     """On rank 0, the differences in the per-token losses, each layer's output and each parameter's gradient."""
-    model = world.first_rank_first(lambda: describe_model(config))
+    model = _within_reach(world.first_rank_first(lambda: describe_model(config)), config)
     check_fit(config, model)
     provider = provider_for(config, model)
     provider.initialize_model_parallel()

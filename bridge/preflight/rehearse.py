@@ -23,8 +23,7 @@ from bridge.preflight.agreement import STEPS, agrees, compare_runs, drift
 from bridge.preflight.verify import TOLERANCES
 from bridge.runtime.device import memory_bytes
 from bridge.runtime.megatron import import_quietly
-from bridge.training.api import check_without_data, resolved
-from bridge.training.checks import check_fit
+from bridge.training.checks import check_fit, check_without_data, resolved
 from bridge.training.config import Config
 from bridge.training.inputs import describe_model
 from bridge.training.overrides import get_key
@@ -63,7 +62,10 @@ class Verdict:
         return "\n".join([*lines, f"FAIL: the result is wrong under {' and under '.join(self.culprits)}."])
 
 
-def rehearse(config: Config, gpus: int, task: Callable[[Any], Any] | None = None) -> Verdict:
+def rehearse(
+    config: Config, gpus: int, task: Callable[[Any], Any] | None = None, tell: Callable[[str], object] = bool
+) -> Verdict:
+    """`tell` hears of each run as it starts."""
     if torch.cuda.is_available():
         raise BridgeError('A rehearsal runs on CPU. Set CUDA_VISIBLE_DEVICES="", as `bridge rehearse` does.')
     check_without_data(config := resolved(config), gpus)
@@ -87,7 +89,7 @@ def rehearse(config: Config, gpus: int, task: Callable[[Any], Any] | None = None
             notes.append("Transformer Engine needs a GPU, so Bridge's layers stand in. Check it with `bridge verify`.")
         if config.peft and config.peft.dropout:
             notes.append("peft.dropout is off, as its masks depend on the layout.")
-        stage, precision = _Stage(Path(scratch), samples, task), config.mixed_precision or "bf16_mixed"
+        stage, precision = _Stage(Path(scratch), samples, task, tell), config.mixed_precision or "bf16_mixed"
         expected, found = stage.run(_only(job), 1), stage.run(job, ranks, precision)
         verdict = Verdict(notes, differences := compare_runs(found, expected), None, TOLERANCES[precision], [])
         is_right_in_fp32 = agrees(differences)
@@ -134,20 +136,25 @@ class _Stage:
     folder: Path
     samples: Sequence[Any]
     task: Callable[[Any], Any] | None
+    tell: Callable[[str], object]
 
     def run(self, job: Config, ranks: int, precision: str = "fp32") -> Path:
+        self.tell(f"Training with {_describe(job, ranks)}.")
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        launch_with_families(functools.partial(self._train, job, folder, precision), ranks, 60)
+        launch_with_families(functools.partial(_train, job, self.samples, self.task, folder, precision), ranks, 60)
         return folder
 
-    def _train(self, job: Config, folder: Path, precision: str) -> None:
-        """A run, and its last step again from the checkpoint before. In fp32, and in the job's own precision."""
-        from bridge.training.setup import train
 
-        for name in dict.fromkeys(["fp32", precision]):
-            for run, load in ((name, None), (f"{name} resumed", str(folder / name / iteration_name(STEPS - 1)))):
-                config = dataclasses.replace(copy.deepcopy(job), mixed_precision=name)
-                config.checkpoint.save, config.checkpoint.load = str(folder / run), load
-                validation = self.samples[:5] if run == "fp32" else []
-                feed = BlendedFeed([self.samples], [1], None)
-                train(config, self.task, time.time(), Corpus(feed, len(self.samples), validation, "rehearsal"))
+def _train(job: Config, samples: Sequence[Any], task: Any, folder: Path, precision: str) -> None:
+    """A run, and its last step again from the checkpoint before. In fp32, and in the job's own precision."""
+    from bridge.training.setup import train
+
+    warnings.simplefilter("ignore")
+    for name in dict.fromkeys(["fp32", precision]):
+        for run, load in ((name, None), (f"{name} resumed", str(folder / name / iteration_name(STEPS - 1)))):
+            config = dataclasses.replace(copy.deepcopy(job), mixed_precision=name)
+            config.checkpoint.save, config.checkpoint.load = str(folder / run), load
+            corpus = Corpus(
+                BlendedFeed([samples], [1], None), len(samples), samples[:5] if run == "fp32" else [], "rehearsal"
+            )
+            train(config, describe_model(config), task, time.time(), corpus)

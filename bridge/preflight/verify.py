@@ -7,11 +7,10 @@ import warnings
 from dataclasses import dataclass
 
 from bridge.errors import BridgeError
-from bridge.models.families import launch_with_families
 from bridge.runtime.launch import world_size
-from bridge.runtime.megatron import import_quietly
 from bridge.training.checks import check_config
 from bridge.training.config import FP8, Config
+from bridge.training.job import launch_job
 from bridge.training.overrides import normalised
 
 # Of the norm of a difference, over that of the fp32 reference.
@@ -76,11 +75,10 @@ def verify(config: Config, nproc: int | None = None) -> Report | None:
     if config.peft or config.model.moe_aux_loss_coeff:
         raise BridgeError("The reference has no adapter and no balance loss. Remove peft.* and moe_aux_loss_coeff.")
     config.model.moe_aux_loss_coeff = 0.0
-    return launch_with_families(functools.partial(_verify, config), nproc, config.dist.distributed_timeout_minutes)
+    return launch_job(functools.partial(_verify, config), config, nproc)
 
 
 def _verify(config: Config) -> Report | None:
-    import_quietly()
     from bridge.preflight.comparison import compare
 
     with warnings.catch_warnings(action="ignore"):

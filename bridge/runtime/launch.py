@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import tempfile
 import threading
@@ -69,7 +70,13 @@ def launch[T](
                 environment = {**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
                 arguments = (job, environment, meeting_place, timeout_minutes, sender)
                 process = context.Process(target=_run_rank, args=arguments, name=f"Rank {rank}")
-                process.start()
+                try:
+                    process.start()
+                except (pickle.PicklingError, AttributeError) as error:
+                    raise BridgeError(
+                        f"This job cannot be sent to new ranks ({error}). Define a task, and each function of a "
+                        "family, at the top level of a module, and not as a lambda."
+                    ) from None
                 sender.close()
                 ranks[receiver] = process
             with on_sigterm(next(iter(ranks.values())).terminate):
@@ -135,20 +142,3 @@ def _die_with_launcher() -> None:
     assert launcher is not None
     launcher.join()
     os._exit(1)
-
-
-def report_once(report: Callable[[], None]) -> None:
-    """Call `report` on the first rank that fails. The others wait for it, or torchrun would end it mid-sentence."""
-    if dist.get_world_size() == 1:
-        report()
-        return
-    try:
-        store = dist.distributed_c10d._get_default_store()
-        if store.add("bridge/failures", 1) > 1:
-            store.wait(["bridge/reported"])
-            return
-    except RuntimeError:  # the store went down with its node
-        report()
-        return
-    report()
-    store.set("bridge/reported", "")

@@ -3,7 +3,7 @@
 import atexit
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -32,13 +32,18 @@ def join(timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES, store: dist.Store | N
                 'or set CUDA_VISIBLE_DEVICES="" to run them on CPU.'
             )
         torch.cuda.set_device(local_rank)
-    dist.init_process_group(
-        "nccl" if torch.cuda.is_available() else "gloo",
-        store=store if "WORLD_SIZE" in os.environ else dist.HashStore(),
-        rank=int(os.environ.get("RANK", 0)),
-        world_size=int(os.environ.get("WORLD_SIZE", 1)),
-        timeout=timedelta(minutes=timeout_minutes),
-    )
+    try:
+        dist.init_process_group(
+            "nccl" if torch.cuda.is_available() else "gloo",
+            store=store if "WORLD_SIZE" in os.environ else dist.HashStore(),
+            rank=int(os.environ.get("RANK", 0)),
+            world_size=int(os.environ.get("WORLD_SIZE", 1)),
+            timeout=timedelta(minutes=timeout_minutes),
+        )
+    except dist.DistStoreError:
+        raise BridgeError(
+            f"Not all ranks joined within {timeout_minutes:g} minutes. The other nodes' logs should tell why."
+        ) from None
     atexit.register(_leave)
 
 
@@ -130,6 +135,19 @@ def together[T](compute: Callable[[], T]) -> T:
     if refusals:
         raise next(filter(None, gather(error)))
     return result
+
+
+def require_same(values: Mapping[str, Any], advice: str) -> None:
+    """Refuses on all ranks if any has other values than rank 0."""
+    first = from_first_rank(lambda: values)
+
+    def compare() -> None:
+        for key in (key for key in {**first, **values} if first.get(key) != values.get(key)):
+            raise BridgeError(
+                f"Ranks 0 and {dist.get_rank()} differ in {key} ({first.get(key)} and {values.get(key)}). {advice}"
+            )
+
+    together(compare)
 
 
 def first_rank_first[T](compute: Callable[[], T]) -> T:

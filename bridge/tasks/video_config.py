@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 from bridge.errors import BridgeError, require_at_least, require_choice
+from bridge.section import Section
 
 
 @dataclass(slots=True)
-class DiffusionConfig:
+class DiffusionConfig(Section):
     timestep_sampling: str = "logit_normal"  # or uniform
     logit_mean: float = 0.0
     logit_std: float = 1.0
@@ -24,7 +25,7 @@ class DiffusionConfig:
 
 
 @dataclass(slots=True)
-class SamplingConfig:
+class SamplingConfig(Section):
     """Of `bridge generate`, and of the videos for `logger.sample_prompts`."""
 
     height: int = 480

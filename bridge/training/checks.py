@@ -1,13 +1,20 @@
 """Refusing settings that are out of range or would have no effect."""
 
+import dataclasses
 import importlib.util
+import math
 from collections.abc import Callable
+from pathlib import Path
 
+from bridge.data.sources import ENERGON_FOLDER
 from bridge.errors import BridgeError, require_at_least, require_choice
 from bridge.models import layout, transformer_engine_checks
+from bridge.models.hub import is_hub_id
 from bridge.models.pretrained import Pretrained
 from bridge.training.config import FP8, Config
-from bridge.training.overrides import KEYS, get_key
+from bridge.training.inputs import describe_model
+from bridge.training.overrides import KEYS, get_key, normalised
+from bridge.weights import peft_files
 
 _POSITIVE = """train.train_iters train.global_batch_size train.micro_batch_size train.eval_interval
     scheduler.lr_decay_iters scheduler.lr_wsd_decay_iters checkpoint.save_interval checkpoint.most_recent_k
@@ -140,3 +147,43 @@ def check_fit(config: Config, model: Pretrained) -> None:
         refuse_keys(config, lambda key: key.startswith(("diffusion.", "sampling.")), "on a language model")
     elif not config.logger.sample_prompts:
         refuse_keys(config, lambda key: key.startswith("sampling."), "without logger.sample_prompts")
+
+
+def resolved(config: Config) -> Config:
+    """A checked copy. A `peft` adapter may be named as the checkpoint to start from."""
+    config = normalised(config)
+    path = config.checkpoint.pretrained_checkpoint
+    if path and (Path(path).expanduser() / peft_files.CONFIG).is_file():
+        if not config.peft or config.peft.pretrained_adapter:
+            raise BridgeError(f"{path} is an adapter. To train it on, use the `lora` recipe, and name it only once.")
+        config.peft.pretrained_adapter, config.checkpoint.pretrained_checkpoint = path, None
+    return config
+
+
+def check_validation(config: Config, has_data: bool, last: float) -> None:
+    train = config.train
+    is_wanted = train.eval_iters or (train.eval_iters is None and (train.eval_interval or math.inf) <= last)
+    if is_wanted and not has_data:
+        raise BridgeError(
+            "train.eval_interval or train.eval_iters is set, but there is no validation data. Set "
+            "dataset.validation_path or dataset.validation_fraction."
+        )
+
+
+def check_without_data(config: Config, ranks: int | None) -> None:
+    check_config(config, ranks)
+    dataset = config.dataset
+    is_named = dataset.path or dataset.blend or dataset.type == "mock"
+    (dataset if is_named else dataclasses.replace(dataset, path="to come")).check()
+
+
+def check_offline(config: Config, nproc: int | None = None) -> None:
+    """All that can be checked with no download: the settings, and a local model against the layout."""
+    check_without_data(config := resolved(config), nproc)
+    dataset, paths = config.dataset, config.dataset.weighted_paths()[0]
+    if paths and not any(Path(path, ENERGON_FOLDER).expanduser().exists() for path in paths):  # which brings its own
+        is_named = dataset.validation_path or dataset.validation_split or dataset.validation_fraction
+        check_validation(config, bool(is_named), config.train.train_iters or 0)
+    if (path := config.model.hf_path or config.checkpoint.pretrained_checkpoint) and not is_hub_id(path):
+        check_fit(config, describe_model(config))
+    transformer_engine_checks.check_packages(config.model)  # but not the GPU, which a login node lacks

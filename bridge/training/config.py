@@ -1,17 +1,19 @@
 """A run's settings. Importing this loads no torch."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from bridge.data.config import DatasetConfig
 from bridge.models.config import ModelConfig
 from bridge.peft import LoRA
+from bridge.section import Section
 from bridge.tasks.video_config import DiffusionConfig, SamplingConfig
 
 FP8 = "bf16_with_fp8_current_scaling_mixed"
 
 
 @dataclass(slots=True)
-class TrainConfig:
+class TrainConfig(Section):
     train_iters: int | None = None  # wins over num_epochs
     num_epochs: float = 1.0
     global_batch_size: int = 32  # samples in a step
@@ -23,7 +25,7 @@ class TrainConfig:
 
 
 @dataclass(slots=True)
-class OptimizerConfig:
+class OptimizerConfig(Section):
     lr: float = 1e-5
     min_lr: float | None = None  # a tenth of lr by default
     weight_decay: float = 0.1  # not on norms or biases
@@ -35,7 +37,7 @@ class OptimizerConfig:
 
 
 @dataclass(slots=True)
-class SchedulerConfig:
+class SchedulerConfig(Section):
     lr_decay_style: str = "cosine"  # cosine, linear, constant or WSD
     lr_warmup_iters: int | None = None  # wins over lr_warmup_fraction
     lr_warmup_fraction: float = 0.03  # of lr_decay_iters
@@ -44,7 +46,7 @@ class SchedulerConfig:
 
 
 @dataclass(slots=True)
-class CheckpointConfig:
+class CheckpointConfig(Section):
     save: str | None = None  # the run's folder; a new one under runs/ by default
     load: str | None = None  # a run to resume from, while `save` holds no checkpoint
     pretrained_checkpoint: str | None = None  # weights to start from, in place of model.hf_path's
@@ -56,7 +58,7 @@ class CheckpointConfig:
 
 
 @dataclass(slots=True)
-class DdpConfig:
+class DdpConfig(Section):
     use_distributed_optimizer: bool = True
     data_parallel_sharding_strategy: str | None = None  # optim_grads_params, or what the key above implies
     num_distributed_optimizer_instances: int = 1  # under optim_grads_params, replicas that are each sharded
@@ -69,7 +71,7 @@ class DdpConfig:
 
 
 @dataclass(slots=True)
-class LoggerConfig:
+class LoggerConfig(Section):
     log_interval: int = 1
     logging_level: int = 20
     filter_warnings: bool = True
@@ -82,19 +84,19 @@ class LoggerConfig:
 
 
 @dataclass(slots=True)
-class ProfilingConfig:
+class ProfilingConfig(Section):
     profile_step_start: int | None = None
     profile_step_end: int | None = None  # the last step to trace; the same as the first by default
     profile_ranks: list[int] = field(default_factory=lambda: [0])
 
 
 @dataclass(slots=True)
-class RngConfig:
+class RngConfig(Section):
     seed: int = 1234
 
 
 @dataclass(slots=True)
-class DistConfig:
+class DistConfig(Section):
     distributed_timeout_minutes: float = 10.0
 
 
@@ -120,3 +122,19 @@ class Config:
     def validation(self) -> TrainConfig:
         """Megatron-Bridge's home for `eval_interval` and `eval_iters`."""
         return self.train
+
+    def field_for(self, key: str) -> tuple[Any, str]:
+        """The section and the name under which a key that is no field is stored."""
+        from bridge.training.overrides import ALIASES, unknown_key
+
+        if key not in ALIASES:
+            raise AttributeError(unknown_key(key))
+        section, name = ALIASES[key].split(".")
+        return getattr(self, section), name
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+            if isinstance(value, Section):
+                value._place = self, name

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bridge.errors import BridgeError
-from bridge.models.families import launch_with_families
 from bridge.models.pipeline import Pipeline
 from bridge.models.pretrained import Pretrained
 from bridge.runtime import world
 from bridge.runtime.launch import world_size
-from bridge.runtime.megatron import import_quietly
 from bridge.training.checks import check_config, refuse_keys
 from bridge.training.config import Config
+from bridge.training.job import launch_job
 from bridge.training.overrides import normalised
 from bridge.weights.output import refuse_existing_file
 
@@ -44,7 +43,7 @@ def generate(
     job = functools.partial(
         _generate, config, prompt, output, functools.partial(_open, config, pipeline, base, averaged)
     )
-    launch_with_families(job, nproc, config.dist.distributed_timeout_minutes)
+    launch_job(job, config, nproc)
 
 
 def _open(config: Config, pipeline: str | None, base: str | None, averaged: bool) -> Pipeline:
@@ -56,7 +55,6 @@ def _open(config: Config, pipeline: str | None, base: str | None, averaged: bool
 
 
 def _generate(config: Config, prompt: str, output: Path, open_model: Callable[[], Pipeline]) -> None:
-    import_quietly()
     from bridge.training.engine import provider_for
     from bridge.training.passes import Passes
     from bridge.training.videos import VideoSampler

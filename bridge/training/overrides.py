@@ -25,6 +25,16 @@ ALIASES = {
     "dataset.global_batch_size": "train.global_batch_size",
     "dataset.micro_batch_size": "train.micro_batch_size",
 }
+# Other trainers' names, whose nearest spelling here means something else.
+_FOREIGN = {
+    "learning_rate": "optimizer.lr",
+    "max_grad_norm": "optimizer.clip_grad",
+    "max_steps": "train.train_iters",
+    "output_dir": "checkpoint.save",
+    "num_layers": "model.hf_config.num_hidden_layers",
+    **dict.fromkeys(("dataset_root", "data_path"), "dataset.path"),
+    **dict.fromkeys(("r", "rank"), "peft.dim"),
+}
 
 
 def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -44,6 +54,12 @@ def _types(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 KEYS = dict(_types(Config))
+
+
+def unknown_key(key: str) -> str:
+    name = key.rpartition(".")[2]
+    likely = [_FOREIGN[name]] if name in _FOREIGN else [known for known in KEYS if known.split(".")[-1] == name]
+    return f"{key} is not a setting. {did_you_mean(key, likely or [*KEYS, *ALIASES])}"
 
 
 def get_key(config: Config, key: str) -> Any:
@@ -70,8 +86,7 @@ def set_key(config: Config, key: str, value: Any) -> None:
         config.peft = None
         return
     if key not in KEYS:
-        same_name = [known for known in KEYS if known.split(".")[-1] == name]
-        raise BridgeError(f"{key} is not a setting. {did_you_mean(key, same_name or [*KEYS, *ALIASES])}")
+        raise BridgeError(unknown_key(key))
     if sections == ["peft"] and config.peft is None:
         config.peft = LoRA()
     setattr(getattr(config, sections[0]) if sections else config, name, _converted(key, value))

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import threading
 import time
-import warnings
 from pathlib import Path
 
 import torch.distributed as dist
@@ -21,16 +20,16 @@ from bridge.runtime.device import current_device
 from bridge.runtime.launch import on_sigterm
 from bridge.training import run_folder
 from bridge.training.batches import validation_batches
-from bridge.training.checks import check_fit
+from bridge.training.checks import check_fit, check_validation
 from bridge.training.config import Config
 from bridge.training.engine import Engine, MakeTask, provider_for
-from bridge.training.inputs import describe_model, open_data
+from bridge.training.inputs import open_data
 from bridge.training.loop import Loop
 from bridge.training.memory import explaining_exhaustion, refuse_oversized
 from bridge.training.metrics import Metrics, log, log_to_console
 from bridge.training.previews import make_preview
 from bridge.training.saver import Saver, prove_room, tidy
-from bridge.training.start import Start, find_start, read_checkpoint
+from bridge.training.start import Start, find_start, open_starting_weights, read_checkpoint, require_same_inputs
 from bridge.weights.adapter import Adapter
 from bridge.weights.checkpoint import read_manifest
 from bridge.weights.lazy import Store
@@ -38,13 +37,12 @@ from bridge.weights.megatron_files import iteration_name
 from bridge.weights.peft_files import CONFIG
 
 
-def train(config: Config, make_task: MakeTask | None, started: float, given: Corpus | None = None) -> Path:
+def train(
+    config: Config, model: Pretrained, make_task: MakeTask | None, started: float, given: Corpus | None = None
+) -> Path:
     """Runs on every rank. `started` is when the job began, by the wall clock. `given` replaces the config's data."""
     with contextlib.ExitStack() as stack:
         log_to_console(config.logger.logging_level)
-        if config.logger.filter_warnings:
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-        model = world.first_rank_first(lambda: describe_model(config))
         check_fit(config, model)
         provider = provider_for(config, model)
         provider.initialize_model_parallel()
@@ -53,6 +51,7 @@ def train(config: Config, make_task: MakeTask | None, started: float, given: Cor
         corpus = given or world.first_rank_first(lambda: open_data(config, model))
         folder = stack.enter_context(run_folder.claim(config.checkpoint.save))
         start = world.from_first_rank(lambda: find_start(config, provider, corpus, folder))
+        require_same_inputs(config, provider, corpus, start)
         first, last, export = start.progress.iteration, start.last_iteration, folder / run_folder.EXPORT
         is_exported = world.from_first_rank(
             lambda: any(map(Path.exists, (export / model.config_file(), export / CONFIG)))
@@ -92,13 +91,7 @@ def train(config: Config, make_task: MakeTask | None, started: float, given: Cor
 
 
 def _refuse_idle_keys(config: Config, corpus: Corpus, last: int) -> None:
-    train = config.train
-    wants_validation = train.eval_iters or ((train.eval_interval or math.inf) <= last and train.eval_iters is None)
-    if wants_validation and not corpus.validation:
-        raise BridgeError(
-            "train.eval_interval or train.eval_iters is set, but there is no validation data. Set "
-            "dataset.validation_path or dataset.validation_fraction."
-        )
+    check_validation(config, bool(corpus.validation), last)
     if (config.profiling.profile_step_start or 0) > last:
         raise BridgeError(f"profiling.profile_step_start is past the run's last step, {last}. Lower it.")
 
@@ -108,8 +101,8 @@ def _plan_adapter(config: Config, model: Pretrained, start: Start) -> tuple[Adap
         return None
     if (base := model.iteration()) and "adapter" in read_manifest(base):
         raise BridgeError(
-            f"{model.path} is a LoRA run, and so no base for another adapter. To train its adapter further, pass what "
-            "`bridge export --adapter` writes as --pretrained-checkpoint; to build on it, name the merged export."
+            f"{model.path} is a LoRA run, and so no base for another adapter. To train its adapter further, name its "
+            "base with --hf-path and its hf/ with --pretrained-checkpoint. To build on it, name the merged export."
         )
     if config.peft.pretrained_adapter and start.checkpoint and "adapter" in read_manifest(start.checkpoint):
         adapter, factors = model.read_adapter(start.checkpoint)  # the one that it started from may have changed
@@ -130,11 +123,11 @@ def _build_engine(
     config: Config, provider: Provider, start: Start, make_task: MakeTask | None, adapter: tuple[Adapter, Store] | None
 ) -> Engine:
     if not start.checkpoint:
-        return Engine(config, provider, world.first_rank_first(provider.starting_weights), make_task, adapter)
+        return Engine(config, provider, open_starting_weights(provider, start), make_task, adapter)
     saved, tensors = read_checkpoint(start.checkpoint)
     if adapter:
         adapter[0].table.check_megatron(saved, start.checkpoint)
-        weights, adapter = world.first_rank_first(provider.starting_weights), (adapter[0], saved)
+        weights, adapter = open_starting_weights(provider, start), (adapter[0], saved)
     else:
         weights = provider.fitted(provider.source.checkpoint_weights(start.checkpoint, saved))
     engine = Engine(config, provider, weights, make_task, adapter)
@@ -151,10 +144,11 @@ def _announce(config: Config, engine: Engine, corpus: Corpus, start: Start, fold
         f"{str(provider.params_dtype).removeprefix('torch.')} on {ranks} {current_device().type} rank(s): "
         f"{' '.join(provider.axes(ranks))}."
     )
-    if adapter := engine.built.adapter:
+    if config.peft and (adapter := engine.built.adapter):
+        path = config.peft.pretrained_adapter
         log.info(
             f"LoRA of rank {adapter.settings.r} and alpha {adapter.settings.lora_alpha:g} on {len(adapter.pairs):,} "
-            f"linears, with {adapter.table.elements:,} parameters."
+            f"linears, with {adapter.table.elements:,} parameters{f', from {path}' if path else ''}."
         )
     epoch = f", of {corpus.epoch_size:,} in an epoch" if corpus.epoch_size else ""
     log.info(f"{start.last_iteration:,} steps of {config.train.global_batch_size} samples{epoch}. Writing to {folder}.")

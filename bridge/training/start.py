@@ -3,15 +3,19 @@
 import contextlib
 import dataclasses
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError
 from bridge.models.layout import BALANCING, FREEZING, SPARSITY
 from bridge.models.pipeline import Pipeline
 from bridge.models.provider import Provider
+from bridge.runtime import world
 from bridge.training.batches import Progress, last_iteration
 from bridge.training.config import FP8, Config
 from bridge.training.optimizer import MASTER
@@ -23,6 +27,7 @@ from bridge.weights.lazy import Store
 from bridge.weights.megatron_files import find_iteration, iterations_in, read_megatron_files
 
 _DATA, WEIGHTS = "the training data", "the starting weights"
+_SAME_FILES = "Give every node the same model and data."
 _COSMETIC = ("dtype", "transformers_version", "_diffusers_version", "_name_or_path", "use_cache")
 
 
@@ -144,3 +149,18 @@ def find_start(config: Config, provider: Provider, corpus: Corpus, folder: Path)
             f"{checkpoint} is already past step {identity['train.train_iters']}. Raise train.train_iters."
         )
     return Start(checkpoint, progress, identity, changes)
+
+
+def require_same_inputs(config: Config, provider: Provider, corpus: Corpus, start: Start) -> None:
+    """Collective. A node may hold another copy of the data or of the model."""
+    identity = _identity(config, provider, corpus, start.identity[WEIGHTS], start.progress)
+    world.require_same(identity | {"the number of validation samples": len(corpus.validation)}, _SAME_FILES)
+
+
+def open_starting_weights(provider: Provider, start: Start) -> Store:
+    """Collective. One rank of each further node compares its copy with rank 0's."""
+    weights, summary = world.first_rank_first(provider.starting_weights), start.identity[WEIGHTS]
+    if provider.load_weights and dist.get_rank() > 0 and os.environ.get("LOCAL_RANK", "0") == "0":
+        summary = digest(weights, provider.source.table)
+    world.require_same({WEIGHTS: summary}, _SAME_FILES)
+    return weights

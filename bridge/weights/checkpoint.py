@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from bridge.errors import BridgeError
-from bridge.weights.config_files import read_json
+from bridge.weights.config_files import read_json, read_text
 from bridge.weights.files import as_bytes
 from bridge.weights.lazy import Box, Store, windows
 from bridge.weights.megatron_files import STATE_TRACKER, TEXT_TRACKER, read_megatron_files
@@ -68,6 +68,14 @@ def digest(weights: Store, table: Table) -> str:
     return summary.hexdigest()[:16]
 
 
+def declared_numbers(iteration: Path) -> dict[str, float]:
+    """Those in the `model` section of the settings that Megatron-Bridge saves. The file is searched, never loaded."""
+    settings = read_text(path) if (path := iteration / "run_config.yaml").is_file() else ""
+    section = re.search(r"^model:\n((?: .*\n)*)", settings, re.MULTILINE)
+    entries = re.findall(r"^  (\w+): (\d+(?:\.\d+)?(?:e[-+]\d+)?)$", section[1] if section else "", re.MULTILINE)
+    return {name: float(value) for name, value in entries}
+
+
 def check_padding(iteration: Path, store: Store, table: Table) -> None:
     """Rows past the config's vocabulary are dropped, so they must be another writer's padding and not added tokens."""
     if not (key := next((rule.key for rule in table.rules if rule.vocabulary), None)):
@@ -76,9 +84,7 @@ def check_padding(iteration: Path, store: Store, table: Table) -> None:
     if stored == size:
         return
     is_rounded = any(size + -size % (unit * ranks) == stored for unit in (1, 64, 128) for ranks in range(1, 65))
-    settings = path.read_text() if (path := iteration / "run_config.yaml").is_file() else ""
-    declared = re.search(r"^  vocab_size: (\d+)$", settings, re.MULTILINE)  # Megatron-Bridge's, before its padding
-    if not is_rounded or (declared and int(declared[1]) > size):
+    if not is_rounded or declared_numbers(iteration).get("vocab_size", 0) > size:  # which is before its padding
         raise BridgeError(
             f"{store[key].origin} has {stored} rows, which is not the config's vocabulary of {size} with padding. "
             "Use a config with the vocab_size that it was trained with."

@@ -112,6 +112,6 @@ def in_threads[T, R](work: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 @contextlib.contextmanager
 def byte_progress(label: str | None, sizes: Sequence[int]) -> Iterator[Callable[[int], object]]:
-    """A progress bar, shown if it has a label."""
-    with tqdm(desc=label, total=sum(sizes), unit="B", unit_scale=True, disable=label is None) as bar:
+    """A progress bar, shown if it has a label and the work takes a while."""
+    with tqdm(desc=label, total=sum(sizes), unit="B", unit_scale=True, disable=label is None, delay=2) as bar:
         yield bar.update

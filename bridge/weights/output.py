@@ -58,7 +58,7 @@ def refuse_existing(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise BridgeError(f"{folder} is a file. Name a folder for the output.")
     if not overwrite and any(path.name not in (_STAGING, _REPLACED) for path in folder.glob("*")):
-        raise BridgeError(f"{folder} is not empty. Choose a new folder, or pass --overwrite.")
+        raise BridgeError(f"{folder} is not empty. Choose a new folder, or pass --overwrite (overwrite=True).")
 
 
 def refuse_existing_file(path: Path, overwrite: bool) -> None:

@@ -28,8 +28,7 @@ from bridge.preflight.agreement import STEPS, agrees, compare_runs, drift
 from bridge.preflight.shrinking import small_samples, write_small_model
 from bridge.preflight.verify import TOLERANCES
 from bridge.runtime.launch import launch
-from bridge.training.api import check_offline
-from bridge.training.checks import check_config, check_fit
+from bridge.training.checks import check_config, check_fit, check_offline
 from bridge.training.config import FP8
 from bridge.training.setup import train
 from bridge.weights.megatron_files import iteration_name
@@ -168,7 +167,13 @@ def lottery(open_model):
 
 def train_each(configs, samples):
     for config in configs:
-        train(config, None, time.time(), Corpus(BlendedFeed([samples], [1], None), len(samples), samples[:5], "probes"))
+        train(
+            config,
+            Pretrained.open(config.model.hf_path),
+            None,
+            time.time(),
+            Corpus(BlendedFeed([samples], [1], None), len(samples), samples[:5], "probes"),
+        )
 
 
 @pytest.mark.parametrize(

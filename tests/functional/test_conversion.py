@@ -208,6 +208,17 @@ def test_added_tokens_are_not_taken_for_padding(tmp_path):
     )
 
 
+def test_another_trainers_checkpoint_is_refused_under_another_rope_base(tiny, tmp_path):
+    succeeds(*import_words(tiny(), theirs := tmp_path / "theirs"))
+    (theirs / "iter_0000000/bridge.json").unlink()
+    (theirs / "iter_0000000/run_config.yaml").write_text("model:\n  num_attention_heads: 12\n  rotary_base: 500000.0\n")
+    assert_refused(
+        bridge(*export_words(theirs, tmp_path / "out", "--hf-model", tiny())), "500000", "rope_theta is 10000"
+    )
+    words = train_words(tiny(), write_rows(tmp_path / "rows.jsonl", token_rows(6)), tmp_path / "run")
+    succeeds(*words, "--pretrained-checkpoint", theirs, "model.hf_config.rope_theta=50.0")
+
+
 def test_weights_made_under_another_config_are_refused(tiny, tmp_path):
     data, edit = write_rows(tmp_path / "rows.jsonl", token_rows(6)), "model.hf_config.rope_theta=50.0"
     succeeds(*train_words(tiny(), data, tmp_path / "long", "", edit))

@@ -149,6 +149,13 @@ def test_conversion_example(tiny, tmp_path):
         assert_identical(tensors(tmp_path / name), tensors(tiny()))
 
 
+def test_the_values_that_megatron_bridges_scripts_set_on_a_dense_model(tiny):
+    auto = AutoBridge.from_hf_pretrained(tiny())
+    assert auto.to_megatron_model(mp_overrides={"expert_tensor_parallel_size": 1, "pipeline_dtype": torch.float32})
+    with pytest.raises(BridgeError, match="pipeline_dtype"):
+        auto.to_megatron_model(mp_overrides={"pipeline_dtype": torch.bfloat16})
+
+
 def test_streaming_example(tiny):
     launch(functools.partial(_run_example, "stream_weights.py", tiny()), 2)
 

@@ -1,7 +1,9 @@
 """Two "nodes" on this machine, each started as a cluster starts it, survive a kill and a pre-emption."""
 
 import contextlib
+import functools
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,8 +12,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from bridge import BridgeError, finetune
+from bridge.cli.main import parse
+from bridge.cli.options import config_from
 from bridge.runtime import world
+from bridge.runtime.launch import launch
 from tests.functional.test_resume import assert_same_run, checkpoints, logged, wait_until
 from tests.support import assert_refused, bridge, succeeds, token_rows, train_words, write_rows
 
@@ -90,5 +97,51 @@ def test_a_lost_rank_is_reported_without_a_traceback(monkeypatch):
         raise RuntimeError("[gloo/transport/tcp/pair.cc:545] Read error [127.0.0.1]:63171: Connection reset by peer.")
 
     world.join()
-    monkeypatch.setattr("bridge.training.api.pretrain", fail)
+    monkeypatch.setattr("bridge.api.pretrain", fail)
     assert_refused(bridge("train", "pretrain"), "Another rank has died")
+
+
+def _train_as_nodes(cases):
+    """Each rank stands for a node, with arguments of its own."""
+    os.environ["LOCAL_RANK"], refusals = "0", []
+    for words in cases:
+        try:
+            finetune(config_from(parse(words[dist.get_rank()])))
+            refusals.append(None)
+        except BridgeError as error:
+            refusals.append(str(error))
+    return world.gather(refusals)
+
+
+def test_nodes_may_differ_in_their_paths_and_in_nothing_that_decides_the_result(tiny, tmp_path):
+    model, data = tiny(num_hidden_layers=2), write_rows(tmp_path / "rows.jsonl", token_rows(6))
+    copies = [f"model.hf_path={shutil.copytree(model, tmp_path / 'copy')}", f"dataset.cache_dir={tmp_path / 'own'}"]
+    differences = {
+        "optimizer.lr (0.003 and 0.0003)": ["optimizer.lr=3e-4"],
+        "model.context_parallel_size (1 and 2)": ["model.context_parallel_size=2"],
+        "the training data": [f"dataset.path={write_rows(tmp_path / 'old.jsonl', token_rows(6, seed=1))}"],
+        "the starting weights": [f"model.hf_path={tiny(num_hidden_layers=2, seed=1)}"],
+        "model.hf_config.rms_norm_eps": [f"model.hf_path={tiny(num_hidden_layers=2, rms_norm_eps=0.1)}"],
+        None: [*copies, f"dataset.path={shutil.copy(data, tmp_path / 'copy.jsonl')}", "checkpoint.save=elsewhere"],
+    }
+    words = train_words(model, data, tmp_path / "run")
+    first, second = launch(
+        functools.partial(_train_as_nodes, [(words, words + own) for own in differences.values()]), 2
+    )
+    assert first == second
+    for named, refusal in zip(differences, first, strict=True):
+        assert f"Ranks 0 and 1 differ in {named}" in refusal if named else refusal is None
+    assert (tmp_path / "run/status").read_text() == "finished\n"
+
+
+def test_a_node_that_never_joins_is_reported():
+    script = "from bridge.runtime import world; import torch; world.join(0.01, torch.distributed.HashStore())"
+    environment = os.environ | {"WORLD_SIZE": "2"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert "BridgeError: Not all ranks joined within 0.01 minutes" in done.stderr
+
+
+def test_bad_input_ends_a_script_with_one_line():
+    script = "import bridge; config = bridge.Config(); config.optimizer.lr = -1; bridge.finetune(config)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "bridge: error: optimizer.lr must be at least 0, not -1.0.\n")

@@ -111,6 +111,13 @@ def test_documents_of_a_text_file(space, sample_by, text):
     assert space.decode([*window.inputs, window.targets[-1]]) == text
 
 
+def test_chats_that_were_saved_as_text_are_not_learnt_as_json(space):
+    file = space.write(json.dumps({"id": 1} | chat("a", "b")), "chat.txt")
+    with pytest.raises(BridgeError, match=r"End it with \.jsonl"):
+        space.epoch(file)
+    assert space.epoch(file, type="text")
+
+
 BAD_RECORDS = [
     ('{"messages": [', "not valid JSON"),
     ("{'messages': []}", "not valid JSON"),

@@ -15,13 +15,13 @@ import pytest
 import torch
 
 from bridge import BridgeError, Config
+from bridge.api import pretrain
 from bridge.data import workers
 from bridge.data.latents import write_latents
 from bridge.errors import Preempted
 from bridge.runtime.launch import launch
 from bridge.tasks.next_token import NextToken
 from bridge.training import saver
-from bridge.training.api import pretrain
 from bridge.training.inputs import open_data
 from bridge.training.overrides import KEYS
 from bridge.weights.megatron_files import find_iteration, read_megatron_files

@@ -1,5 +1,7 @@
 """Recipes, overrides and the command line."""
 
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -22,7 +24,15 @@ def test_the_recipe_then_the_file_then_the_line_from_left_to_right(tmp_path):
     path = tmp_path / "settings.yaml"
     path.write_bytes(b"\xef\xbb\xbfoptimizer:\r\n  lr: 2e-4\r\n  clip_grad: 2\r\nddp:\r\ndataset.seq_length: 64\r\n")
     words = ["optimizer.clip_grad=3", "llama3_8b_finetune_config", "model.hf_path=a/b", "--config", path]
-    config = dry_run(*words, "--hf_path=c/d", "validation.eval_iters=1", "train.eval_iters=2", "--data-path", "x=1")
+    config = dry_run(
+        *words,
+        "--hf_path=c/d",
+        "validation.eval_iters=1",
+        "train.eval_iters=2",
+        "--data-path",
+        "x=1",
+        "dataset.validation_path=y",
+    )
     assert (config["optimizer"]["lr"], config["optimizer"]["clip_grad"]) == (2e-4, 3.0)
     assert (config["model"]["hf_path"], config["model"]["seq_length"]) == ("c/d", 64)
     assert (config["train"]["eval_iters"], config["dataset"]["path"]) == (2, "x=1")
@@ -51,6 +61,8 @@ def test_text_stays_text(text):
         ("optimizer.lr=nan", "optimizer.lr"),
         ("optimizer.min_lr=1", "must not be above"),
         ("scheduler.lr_decay_style=constant optimizer.min_lr=0", "never falls"),
+        ("optimizer.learning_rate=1", "Did you mean optimizer.lr?"),
+        ("dataset.path=a.jsonl train.eval_iters=2", "no validation data"),
         ("mixed_precision=fp16", "bf16_mixed"),
         ("model.recompute_method=block", "recompute_granularity=full"),
         ("model.virtual_pipeline_model_parallel_size=2", "pipeline_model_parallel_size of 2"),
@@ -63,9 +75,21 @@ def test_bad_settings(setting, named):
     assert_refused(bridge("train", "finetune", "--dry-run", *setting.split()), named)
 
 
-def test_a_misspelt_field_raises():
-    with pytest.raises(AttributeError):
+def test_a_misspelt_field_raises_and_names_the_nearest():
+    with pytest.raises(AttributeError, match=r"Did you mean model\.context_parallel_size"):
         Config().model.context_paralel_size = 3
+    with pytest.raises(AttributeError, match=r"Did you mean checkpoint\.save_interval"):
+        Config().train.save_interval = 3
+
+
+@pytest.mark.parametrize(
+    "copied", [lambda config: config, copy.deepcopy, lambda config: pickle.loads(pickle.dumps(config))]
+)
+def test_aliases_work_in_python(copied):
+    config = copied(original := Config())
+    config.dataset.seq_length, config.train.global_batch_size = 128, 7
+    assert (config.model.seq_length, config.dataset.global_batch_size) == (128, 7)
+    assert config is original or original == Config()
 
 
 def test_recipes(tmp_path, monkeypatch):

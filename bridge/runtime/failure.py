@@ -1,0 +1,55 @@
+"""Showing a job's failure once, however many ranks have it. Importing this loads no torch."""
+
+import os
+import re
+import sys
+import time
+import traceback
+from typing import Any
+
+from bridge.errors import BridgeError
+
+
+def _joined() -> Any:
+    """`torch.distributed`, once this process is a rank."""
+    dist: Any = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_initialized() else None
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, BridgeError | OSError):
+        return f"bridge: error: {error}"
+    if _joined() and re.search(r"Connection (closed|reset) by peer", str(error)) and "gloo" in str(error):
+        return "bridge: error: Another rank has died or cannot be reached. See its log, then run the job again."
+    return "".join(traceback.format_exception(error))
+
+
+def report(error: BaseException) -> None:
+    """The first rank that fails prints it. The others wait for that, or torchrun would end it mid-sentence."""
+    store = None
+    if (dist := _joined()) and dist.get_world_size() > 1:
+        try:
+            if (store := dist.distributed_c10d._get_default_store()).add("bridge/failures", 1) > 1:
+                store.wait(["bridge/reported"])
+                return
+        except RuntimeError:  # the store went down with its node
+            store = None
+    elif os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(10)  # if all ranks have this error, torchrun ends this one once the first has shown it
+    print(_message(error), file=sys.stderr, flush=True)
+    if store:
+        store.set("bridge/reported", "")
+
+
+def report_if_uncaught(error: BridgeError) -> None:
+    """If this error ends the user's script, it is shown as the command would show it."""
+    usual = sys.excepthook
+    message = str(error)  # the error itself would keep the run's frames, and so its model, alive
+
+    def hook(kind: Any, uncaught: BaseException, trace: Any) -> None:
+        if isinstance(uncaught, BridgeError) and str(uncaught) == message:
+            report(uncaught)
+        else:
+            usual(kind, uncaught, trace)
+
+    sys.excepthook = hook

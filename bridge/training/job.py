@@ -1,0 +1,31 @@
+"""Starting a job's ranks, and proving that they were all given the same job."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from bridge.models.families import launch_with_families
+from bridge.runtime import world
+from bridge.runtime.megatron import import_quietly
+from bridge.training.config import Config
+from bridge.training.overrides import leaves
+
+# Nodes may differ in these: only rank 0 reads them, or they name files, whose content is compared once it is opened.
+_LOCAL_KEYS = (
+    *("checkpoint.save", "checkpoint.load", "checkpoint.pretrained_checkpoint", "model.hf_path"),
+    *("dataset.path", "dataset.validation_path", "dataset.blend", "dataset.media_folder", "dataset.chat_template"),
+    *("dataset.cache_dir", "dataset.num_workers", "logger.logging_level", "logger.filter_warnings"),
+    *("logger.tensorboard_dir", "logger.wandb_exp_name"),
+)
+
+
+def launch_job[T](job: Callable[[], T], config: Config, nproc: int | None) -> T:
+    """`job` may import Megatron-Core."""
+    return launch_with_families(functools.partial(_run, job, config), nproc, config.dist.distributed_timeout_minutes)
+
+
+def _run[T](job: Callable[[], T], config: Config) -> T:
+    settings = {key: value for key, value in leaves(dataclasses.asdict(config)) if key not in _LOCAL_KEYS}
+    world.require_same(settings, "Give every node the same settings.")
+    import_quietly()
+    return job()

@@ -1,0 +1,54 @@
+"""A family from outside the package trains only if it computes what `transformers` does."""
+
+import pytest
+
+from bridge import Decoder, Family, register_family
+from bridge.models.families import FAMILIES
+from bridge.models.provider import Provider
+from tests.support import assert_refused, bridge, column, succeeds, token_rows, train_words, write_rows
+
+SMOLLM3 = ("SmolLM3ForCausalLM", "smollm3")
+
+
+class SmolLM3Provider(Provider):
+    def attention_kind(self, layer, rotary):
+        return super().attention_kind(layer, rotary if self.source.config["no_rope_layers"][layer] else None)
+
+
+@pytest.fixture(autouse=True)
+def _forget_families():
+    known = dict(FAMILIES)
+    yield
+    FAMILIES.clear()
+    FAMILIES.update(known)
+
+
+@pytest.fixture
+def train(tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", token_rows(12))
+    return lambda family, run, layout="": bridge(*train_words(tiny(family), data, tmp_path / run, layout))
+
+
+def test_a_wrong_description_is_refused_and_a_right_one_is_unaffected_by_the_proof(train, tmp_path):
+    register_family(Family(*SMOLLM3, Decoder))
+    assert_refused(train("smollm3", "wrong"), "does not compute", "model.layers.3")
+    assert not (tmp_path / "wrong").exists()
+
+    provider = f"{__name__}:SmolLM3Provider"
+    register_family(Family(*SMOLLM3, Decoder, provider=provider))
+    assert train("smollm3", "proved", "tp=2 pp=2").code == 0
+    register_family(Family(*SMOLLM3, Decoder, provider=provider, is_verified=True))
+    assert train("smollm3", "trusted").code == 0
+    assert column(tmp_path / "proved", "loss") == pytest.approx(column(tmp_path / "trusted", "loss"), rel=1e-5)
+
+
+def test_a_window_that_is_longer_than_the_samples_is_verified_too(tiny):
+    model = tiny("mistral", sliding_window=4096, num_hidden_layers=2)
+    assert "MATCH: every" in succeeds("verify", model)
+    register_family(Family("MistralForCausalLM", "mistral", Decoder))
+    assert "MISMATCH" in bridge("verify", model).out
+
+
+def test_a_lambda_cannot_reach_new_ranks(train):
+    register_family(Family(*SMOLLM3, lambda hf: Decoder(hf)))
+    assert_refused(train("llama", "run", "dp=2"), "not as a lambda")
