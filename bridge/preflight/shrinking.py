@@ -77,6 +77,9 @@ def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
     if decoder.makes_video:
         return {"num_layers": layers, "attention_head_dim": _HEAD, "ffn_dim": unit}
     sizes = {"num_hidden_layers": layers, "hidden_size": math.lcm(16, decoder.heads), "head_dim": _HEAD}
+    if hf["hidden_size"] == decoder.heads * decoder.head_size and not decoder.is_latent:  # which its code may assume
+        sizes["hidden_size"] = math.lcm(16, _HEAD * decoder.heads)
+        sizes["head_dim"] = sizes["hidden_size"] // decoder.heads
     sizes["vocab_size"] = 256 + hf["vocab_size"] % model.tensor_model_parallel_size  # so it is padded alike
     sizes |= dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"], unit)
     sizes |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "sliding_window", "attention_chunk_size"], 16)
@@ -88,10 +91,9 @@ def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
         sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], count)
         sizes |= {"num_experts_per_tok": min(2, hf["num_experts_per_tok"]), "n_group": groups, "topk_group": 1}
     known = hf.parsed_text.to_dict() | hf.text
-    if "head_dim" not in known and not decoder.is_latent:
-        sizes["hidden_size"] = _HEAD * decoder.heads
     values = {key: size for key, size in sizes.items() if known.get(key)} | _token_ids(known)
-    return values | ({"rope_parameters": {"mrope_section": [2, 1, 1]}} if "mrope_section" in hf.rope else {})
+    sections = [sizes["head_dim"] // share for share in (4, 8, 8)]
+    return values | ({"rope_parameters": {"mrope_section": sections}} if "mrope_section" in hf.rope else {})
 
 
 def _token_ids(values: dict[str, Any]) -> dict[str, Any]:

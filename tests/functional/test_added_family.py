@@ -1,10 +1,14 @@
 """A family from outside the package trains only if it computes what `transformers` does."""
 
 import pytest
+import transformers
 
 from bridge import Decoder, Family, register_family
+from bridge.models.config import ModelConfig
 from bridge.models.families import FAMILIES
+from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider
+from bridge.preflight.shrinking import write_small_model
 from tests.support import assert_refused, bridge, column, succeeds, token_rows, train_words, write_rows
 
 SMOLLM3 = ("SmolLM3ForCausalLM", "smollm3")
@@ -40,6 +44,14 @@ def test_a_wrong_description_is_refused_and_a_right_one_is_unaffected_by_the_pro
     register_family(Family(*SMOLLM3, Decoder, provider=provider, is_verified=True))
     assert train("smollm3", "trusted").code == 0
     assert column(tmp_path / "proved", "loss") == pytest.approx(column(tmp_path / "trusted", "loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "ministral", "helium"])
+def test_the_small_model_keeps_heads_that_fill_the_width(tmp_path, model_type):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    register_family(Family("AnyForCausalLM", model_type, Decoder))
+    small = write_small_model(Pretrained.open(tmp_path), ModelConfig(), tmp_path / "small", 0)
+    assert small.config["hidden_size"] == 8 * small.decoder.heads == small.decoder.head_size * small.decoder.heads
 
 
 def test_a_window_that_is_longer_than_the_samples_is_verified_too(tiny):
