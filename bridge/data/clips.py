@@ -41,6 +41,9 @@ def open_clips(
             raise BridgeError(f"{path} is empty: it holds no row. {PREPARE_HINT}")
         return latents
 
+    def digest(latents: Latents) -> str:
+        return Cache(config).digest(latents.files, max(1, SAMPLED_BYTES // len(latents.files)))
+
     # The spare room is for the threads that still read one window as the next begins.
     sources = [open_latents(path, config, window_bytes * 5 // 4) for path in paths]
     held = [np.fromiter(held_out(len(latents), config.validation_fraction), int) for latents in sources]
@@ -48,17 +51,19 @@ def open_clips(
         _Rows(latents, np.delete(np.arange(len(latents)), out)) for latents, out in zip(sources, held, strict=True)
     ]
     validation = [_Rows(latents, rows) for latents, rows in zip(sources, held, strict=True)]
+    validation_digest = ""
     if config.validation_path:
         latents = open_latents(config.validation_path, replace(config, revision=None), 0)
-        validation = [_Rows(latents, np.arange(len(latents)))]
+        validation, validation_digest = [_Rows(latents, np.arange(len(latents)))], digest(latents)
     feed = _ClipFeed(training, weights, seed if config.shuffle else None, window_bytes)
-    digests = [Cache(config).digest(each.files, max(1, SAMPLED_BYTES // len(each.files))) for each in sources]
     settings = (config.shuffle, float(config.validation_fraction), window_bytes)
-    fingerprint = digest_of(digests, feed.shares.round(12).tolist(), settings)
+    fingerprint = digest_of(list(map(digest, sources)), feed.shares.round(12).tolist(), settings)
     # Weighted sources end their epochs at different times.
     epoch_size = sum(map(len, training)) if weights is None or len(paths) == 1 else None
     groups = [f"loss_at_noise_{level}" for level in NOISE_LEVELS]
-    return Corpus(feed, epoch_size, _at_each_noise_level(chain(validation)), fingerprint, validation_groups=groups)
+    return Corpus(
+        feed, epoch_size, _at_each_noise_level(chain(validation)), fingerprint, False, validation_digest, groups
+    )
 
 
 def _find_latents(path: str, config: DatasetConfig) -> list[Path]:

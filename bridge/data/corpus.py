@@ -52,8 +52,8 @@ def open_corpus(
 
     def prepare(source: Source) -> _Opened:
         if source.energon:
-            opened = energon(source)
-            return _Opened(opened.samples(), opened.digest(), opened.size)
+            shards = energon(source)
+            return _Opened(shards.samples(), shards.digest(), shards.size)
         documents = open_documents(source, tokenizer_folder, vocab_size, trust_remote_code)
         samples = cut_samples(documents, source.config, seq_length, vocab_size)
         require_supervision(samples.supervised(), source.path, seq_length)
@@ -63,14 +63,15 @@ def open_corpus(
     if not (held_out or config.validation_fraction or config.split == "val"):
         own = [replace(source, config=replace(config, split="val")) for source in sources if source.energon]
         held_out = [source for source in own if energon(source).shards]
-    validation = [prepare(source).whole() for source in held_out]
+    opened = [prepare(source) for source in held_out]
+    validation, validation_digest = [each.whole() for each in opened], digest_of([each.digest for each in opened])
     settings = (config.shuffle, config.attend_across_documents, float(config.validation_fraction))
     if config.streaming:
         encoder = Encoder(config, tokenizer_folder, trust_remote_code)
         content = source_key(sources[0], encoder, SAMPLED_BYTES // max(1, len(sources[0].files)))
         fingerprint = digest_of(content, seq_length, config.overlong, config.shuffle_buffer, settings)
         stream = StreamFeed(sources[0], encoder, seq_length, vocab_size, order_seed)
-        return Corpus(stream, None, chain(validation), fingerprint, streamed=True)
+        return Corpus(stream, None, chain(validation), fingerprint, True, validation_digest)
     random = mock_samples(seq_length, vocab_size, seed)
     mock = _Opened(random, digest_of("mock", seq_length, vocab_size), len(random))
     prepared = [prepare(source) for source in sources] or [mock]
@@ -84,7 +85,8 @@ def open_corpus(
     ends = sources and None not in counts and (weights is None or len(sources) == 1)
     epoch_size = sum(filter(None, counts)) if ends else None
     fingerprint = digest_of([each.digest for each in prepared], feed.shares.round(12).tolist(), settings)
-    return Corpus(feed, epoch_size, chain(validation), fingerprint, any(source.energon for source in sources))
+    streamed = any(source.energon for source in sources)
+    return Corpus(feed, epoch_size, chain(validation), fingerprint, streamed, validation_digest)
 
 
 def open_documents(source: Source, tokenizer_folder: Path, vocab_size: int, trust_remote_code: bool) -> Documents:

@@ -107,4 +107,5 @@ class Corpus[T]:
     validation: Sequence[T]
     fingerprint: str  # changes with the training samples, but not with where their files lie
     streamed: bool = False  # reading is costly, so one rank reads for all
+    validation_fingerprint: str = ""  # of the sources that are for validation alone
     validation_groups: Sequence[str] = ()  # the metrics that its validation samples count towards, in turns

@@ -15,6 +15,7 @@ from bridge.models import hub
 from bridge.models.decoder import Decoder
 from bridge.models.families import Family, find_family
 from bridge.models.hf_config import HfConfig
+from bridge.section import leaves
 from bridge.weights import checkpoint, peft_files
 from bridge.weights.adapter import Adapter, LoraSettings
 from bridge.weights.config_files import read_json
@@ -33,7 +34,7 @@ class Pretrained:
     folder: Path | None = None  # of its config and tokenizer
     path: str | None = None  # of its weights, as the user named it
     revision: str | None = None  # the hub commit that the config came from
-    edits: frozenset[str] = frozenset()  # the keys of the config that the user has set
+    edits: frozenset[str] = frozenset()  # the dotted keys of the config that the user has set
     base: str | None = None  # where a LoRA checkpoint's base is, if not where it says
     # What opening its weights has shown: which of the family's tables they follow, and what else to carry along.
     spelling: int = 0
@@ -105,7 +106,9 @@ class Pretrained:
     def edited(self, edits: Mapping[str, Any]) -> "Pretrained":
         if not edits:
             return self
-        return dataclasses.replace(self, config=self.config.edited(edits), edits=self.edits | edits.keys())
+        return dataclasses.replace(
+            self, config=self.config.edited(edits), edits=self.edits | dict(leaves(edits)).keys()
+        )
 
     def with_weights_of(self, path: str | Path) -> "Pretrained":
         return dataclasses.replace(self, path=str(path), revision=None)
@@ -176,7 +179,7 @@ class Pretrained:
         if not (path := folder / self.config_file()).is_file():
             return self.config
         if (own := self.config_type(read_json(path))).values != self.config.values and folder != self.folder:
-            edited = {"rope_parameters" if key.startswith("rope_") else key for key in self.edits}
+            edited = {"rope_parameters" if key.startswith("rope_") else key.partition(".")[0] for key in self.edits}
             if differing := [text for key, text in self.config.differences(own) if key not in edited]:
                 raise BridgeError(
                     f"The weights of {self.path} were made under another config: {'; '.join(differing[:5])}. Name them "
@@ -222,11 +225,12 @@ class Pretrained:
             ("num_attention_heads", "num_attention_heads", self.decoder.heads),
             ("moe_router_topk", "num_experts_per_tok", self.decoder.experts and hf["num_experts_per_tok"]),
         ):
-            is_meant = self.edits & {key, "text_config", *["rope_parameters"] * (key == "rope_theta")}
+            is_meant = any(edit.rpartition(".")[2] == key for edit in self.edits)
             if value and declared.get(theirs, value) != value and not is_meant:
                 raise BridgeError(
-                    f"{iteration} was made with {theirs} {declared[theirs]:g}, and this model's {key} is {value:g}. "
-                    f"Name the model that it came from, or set the value that you mean with model.hf_config.{key}."
+                    f"{iteration} was made with {theirs} {declared[theirs]:.12g}, and this model's {key} is "
+                    f"{value:.12g}. Name the model that it came from, or a copy of its config.json with that value. "
+                    f"To train with another, set model.hf_config.{'text_config.' * ('text_config' in hf.values)}{key}."
                 )
 
     def base_weights(self, saved: Mapping[str, Any], path: str) -> Store:

@@ -41,5 +41,6 @@ def prove_family(config: Config, model: Pretrained) -> None:
     ):
         raise BridgeError(
             f"The family registered for {name} does not compute what `transformers` does: a small model first "
-            f"differs in {divergence}. Mend its description or its provider; `verify` shows each layer."
+            f"differs in {divergence}. Run `verify`, which shows each layer, and mend the description or the provider. "
+            "If only the small model differs, register the family with is_verified=True."
         )

@@ -30,6 +30,7 @@ from bridge.weights.output import write_files
 
 SAMPLE_TOKENS = 40
 _HEAD, _WORDS = 8, 240
+_PER_LAYER = ("layer_types", "no_rope_layers")
 _AXES = (
     *("tensor_model_parallel_size", "context_parallel_size", "pipeline_model_parallel_size"),
     *("expert_model_parallel_size", "expert_tensor_parallel_size"),
@@ -70,9 +71,11 @@ def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
     """The heads and the pattern of the layers stay, as layouts turn on them."""
     decoder, hf = source.decoder, source.config
     stages, layers = layout.stage_sizes(model, decoder.layers), decoder.layers
+    patterns = {key: kinds for key, kinds in hf.parsed_text.to_dict().items() if key.endswith(_PER_LAYER) and kinds}
     if not (model.num_layers_in_first_pipeline_stage or model.num_layers_in_last_pipeline_stage):
-        first_sparse = min(decoder.experts.layers, default=0) if decoder.experts else 0
-        layers = min(layers, max(4, first_sparse + 1, len(stages) + (len(set(stages)) > 1)))
+        kinds = list(zip(map(decoder.has_experts, range(layers)), *patterns.values(), strict=False))
+        last_new_kind = max(map(kinds.index, set(kinds)))
+        layers = min(layers, max(4, last_new_kind + 1, len(stages) + (len(set(stages)) > 1)))
     unit = 16 * math.lcm(model.tensor_model_parallel_size, model.expert_tensor_size)  # FP8 needs the 16
     if decoder.makes_video:
         return {"num_layers": layers, "attention_head_dim": _HEAD, "ffn_dim": unit}
@@ -83,7 +86,7 @@ def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
     sizes["vocab_size"] = 256 + hf["vocab_size"] % model.tensor_model_parallel_size  # so it is padded alike
     sizes |= dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"], unit)
     sizes |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "sliding_window", "attention_chunk_size"], 16)
-    sizes |= {"floor_scale": 8} | ({"max_window_layers": layers // 2} if hf["use_sliding_window"] else {})
+    sizes |= {"floor_scale": 8}
     sizes |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], _HEAD)
     if experts := decoder.experts:
         groups = min(2, hf["n_group"] or 1)
@@ -92,6 +95,7 @@ def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
         sizes |= {"num_experts_per_tok": min(2, hf["num_experts_per_tok"]), "n_group": groups, "topk_group": 1}
     known = hf.parsed_text.to_dict() | hf.text
     values = {key: size for key, size in sizes.items() if known.get(key)} | _token_ids(known)
+    values |= {key: pattern[:layers] for key, pattern in patterns.items()}
     sections = [sizes["head_dim"] // share for share in (4, 8, 8)]
     return values | ({"rope_parameters": {"mrope_section": sections}} if "mrope_section" in hf.rope else {})
 

@@ -25,12 +25,12 @@ def _message(error: BaseException) -> str:
 
 
 def report(error: BaseException) -> None:
-    """The first rank that fails prints it. The others wait for that, or torchrun would end it mid-sentence."""
-    store = None
+    """Each node's first rank to fail prints it. The others wait for that, or torchrun would end it mid-sentence."""
+    store, node = None, f"bridge/node {os.environ.get('GROUP_RANK', 0)}"
     if (dist := _joined()) and dist.get_world_size() > 1:
         try:
-            if (store := dist.distributed_c10d._get_default_store()).add("bridge/failures", 1) > 1:
-                store.wait(["bridge/reported"])
+            if (store := dist.distributed_c10d._get_default_store()).add(f"{node}/failures", 1) > 1:
+                store.wait([f"{node}/reported"])
                 return
         except RuntimeError:  # the store went down with its node
             store = None
@@ -38,7 +38,7 @@ def report(error: BaseException) -> None:
         time.sleep(10)  # if all ranks have this error, torchrun ends this one once the first has shown it
     print(_message(error), file=sys.stderr, flush=True)
     if store:
-        store.set("bridge/reported", "")
+        store.set(f"{node}/reported", "")
 
 
 def report_if_uncaught(error: BridgeError) -> None:

@@ -154,7 +154,4 @@ def first_rank_first[T](compute: Callable[[], T]) -> T:
     """Run `compute` on rank 0, then on the others, which find what it downloaded or cached."""
     results: list[T] = []
     from_first_rank(lambda: results.append(compute()))
-    if not results:
-        results.append(compute())
-    dist.barrier(host_group())
-    return results[0]
+    return together(lambda: results[0] if results else compute())

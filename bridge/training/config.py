@@ -1,9 +1,11 @@
 """A run's settings. Importing this loads no torch."""
 
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bridge.data.config import DatasetConfig
+from bridge.errors import did_you_mean
 from bridge.models.config import ModelConfig
 from bridge.peft import LoRA
 from bridge.section import Section
@@ -123,18 +125,26 @@ class Config:
         """Megatron-Bridge's home for `eval_interval` and `eval_iters`."""
         return self.train
 
-    def field_for(self, key: str) -> tuple[Any, str]:
+    def field_for(self, key: str, is_own: bool = True) -> tuple[Any, str]:
         """The section and the name under which a key that is no field is stored."""
         from bridge.training.overrides import ALIASES, unknown_key
 
         if key not in ALIASES:
-            raise AttributeError(unknown_key(key))
+            raise AttributeError(re.sub(r"hf_config\.(\w+)", r'hf_config["\1"]', unknown_key(key)))
+        if not is_own:
+            raise AttributeError(f"This section is not one config's alone, so {key} is ambiguous. Use {ALIASES[key]}.")
         section, name = ALIASES[key].split(".")
         return getattr(self, section), name
 
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            hint = "" if name.startswith("_") else did_you_mean(name, self.__slots__)
+            raise AttributeError(f"A config has no {name}. {hint}")
 
         def __setattr__(self, name: str, value: Any) -> None:
+            if not hasattr(type(self), name):
+                self.__getattr__(name)
             object.__setattr__(self, name, value)
             if isinstance(value, Section):
-                value._place = self, name
+                value.place_in(self, name)

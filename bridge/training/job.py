@@ -7,15 +7,16 @@ from collections.abc import Callable
 from bridge.models.families import launch_with_families
 from bridge.runtime import world
 from bridge.runtime.megatron import import_quietly
+from bridge.section import leaves
 from bridge.training.config import Config
-from bridge.training.overrides import leaves
 
 # Nodes may differ in these: only rank 0 reads them, or they name files, whose content is compared once it is opened.
 _LOCAL_KEYS = (
     *("checkpoint.save", "checkpoint.load", "checkpoint.pretrained_checkpoint", "model.hf_path"),
     *("dataset.path", "dataset.validation_path", "dataset.blend", "dataset.media_folder", "dataset.chat_template"),
     *("dataset.cache_dir", "dataset.num_workers", "logger.logging_level", "logger.filter_warnings"),
-    *("logger.tensorboard_dir", "logger.wandb_exp_name"),
+    *("logger.tensorboard_dir", "logger.wandb_project", "logger.wandb_entity", "logger.wandb_exp_name"),
+    "peft.pretrained_adapter",
 )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from bridge.errors import BridgeError, did_you_mean
 from bridge.limits import PastLimit, check_model_sizes
 from bridge.peft import LoRA
+from bridge.section import leaves
 from bridge.training.config import Config
 from bridge.weights.config_files import check_yaml, read_yaml
 
@@ -35,14 +36,6 @@ _FOREIGN = {
     **dict.fromkeys(("dataset_root", "data_path"), "dataset.path"),
     **dict.fromkeys(("r", "rank"), "peft.dim"),
 }
-
-
-def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield from leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _types(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

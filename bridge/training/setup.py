@@ -51,7 +51,6 @@ def train(
         corpus = given or world.first_rank_first(lambda: open_data(config, model))
         folder = stack.enter_context(run_folder.claim(config.checkpoint.save))
         start = world.from_first_rank(lambda: find_start(config, provider, corpus, folder))
-        require_same_inputs(config, provider, corpus, start)
         first, last, export = start.progress.iteration, start.last_iteration, folder / run_folder.EXPORT
         is_exported = world.from_first_rank(
             lambda: any(map(Path.exists, (export / model.config_file(), export / CONFIG)))
@@ -64,6 +63,7 @@ def train(
         if corpus.streamed:  # a bad validation sample should stop the run now, not when it is first evaluated
             world.from_first_rank(lambda: all(read() for read in validation_batches(config.train, corpus)))
         adapter = world.first_rank_first(lambda: _plan_adapter(config, model, start))
+        require_same_inputs(config, provider, corpus, start, adapter)
         prove_room(config, provider, start, folder, adapter[0].table if adapter else model.table)
 
         told_to_stop = threading.Event()

@@ -10,18 +10,20 @@ from typing import Any
 
 import torch.distributed as dist
 
+from bridge.data.cache import digest_of
 from bridge.data.sample import Corpus
 from bridge.errors import BridgeError
 from bridge.models.layout import BALANCING, FREEZING, SPARSITY
 from bridge.models.pipeline import Pipeline
 from bridge.models.provider import Provider
 from bridge.runtime import world
+from bridge.section import leaves
 from bridge.training.batches import Progress, last_iteration
 from bridge.training.config import FP8, Config
 from bridge.training.optimizer import MASTER
-from bridge.training.overrides import leaves
 from bridge.training.run_folder import EXPORT
 from bridge.training.schedule import Schedule
+from bridge.weights.adapter import Adapter
 from bridge.weights.checkpoint import OPTIMIZER_PREFIX, digest, read_manifest
 from bridge.weights.lazy import Store
 from bridge.weights.megatron_files import find_iteration, iterations_in, read_megatron_files
@@ -151,10 +153,16 @@ def find_start(config: Config, provider: Provider, corpus: Corpus, folder: Path)
     return Start(checkpoint, progress, identity, changes)
 
 
-def require_same_inputs(config: Config, provider: Provider, corpus: Corpus, start: Start) -> None:
-    """Collective. A node may hold another copy of the data or of the model."""
-    identity = _identity(config, provider, corpus, start.identity[WEIGHTS], start.progress)
-    world.require_same(identity | {"the number of validation samples": len(corpus.validation)}, _SAME_FILES)
+def require_same_inputs(
+    config: Config, provider: Provider, corpus: Corpus, start: Start, adapter: tuple[Adapter, Store] | None
+) -> None:
+    """Collective. A node may hold another copy of the data, of the model or of the adapter that it starts from."""
+    inputs = _identity(config, provider, corpus, start.identity[WEIGHTS], start.progress)
+    inputs["the validation data"] = corpus.validation_fingerprint
+    if inputs.pop("peft.pretrained_adapter", None) and adapter:
+        plan, factors = adapter
+        inputs["the starting adapter"] = digest_of(digest(factors, plan.table), dataclasses.asdict(plan.settings))
+    world.require_same(inputs, _SAME_FILES)
 
 
 def open_starting_weights(provider: Provider, start: Start) -> Store:

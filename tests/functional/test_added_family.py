@@ -6,6 +6,7 @@ import transformers
 from bridge import Decoder, Family, register_family
 from bridge.models.config import ModelConfig
 from bridge.models.families import FAMILIES
+from bridge.models.llama import describe_mistral
 from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider
 from bridge.preflight.shrinking import write_small_model
@@ -30,7 +31,9 @@ def _forget_families():
 @pytest.fixture
 def train(tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", token_rows(12))
-    return lambda family, run, layout="": bridge(*train_words(tiny(family), data, tmp_path / run, layout))
+    return lambda family, run, layout="", **edits: bridge(
+        *train_words(tiny(family, **edits), data, tmp_path / run, layout)
+    )
 
 
 def test_a_wrong_description_is_refused_and_a_right_one_is_unaffected_by_the_proof(train, tmp_path):
@@ -44,6 +47,14 @@ def test_a_wrong_description_is_refused_and_a_right_one_is_unaffected_by_the_pro
     register_family(Family(*SMOLLM3, Decoder, provider=provider, is_verified=True))
     assert train("smollm3", "trusted").code == 0
     assert column(tmp_path / "proved", "loss") == pytest.approx(column(tmp_path / "trusted", "loss"), rel=1e-5)
+
+
+def test_the_proof_reaches_every_kind_of_layer_in_the_models_own_pattern(train):
+    register_family(Family(*SMOLLM3, Decoder))
+    assert_refused(train("smollm3", "run", no_rope_layer_interval=6), "model.layers.5")
+    register_family(Family("MinistralForCausalLM", "ministral", describe_mistral))  # a window on every layer
+    pattern = ["sliding_attention", "full_attention", *["sliding_attention"] * 5]
+    assert_refused(train("ministral", "run", sliding_window=9, layer_types=pattern), "model.layers.1")
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "ministral", "helium"])

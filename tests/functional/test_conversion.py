@@ -216,6 +216,8 @@ def test_another_trainers_checkpoint_is_refused_under_another_rope_base(tiny, tm
         bridge(*export_words(theirs, tmp_path / "out", "--hf-model", tiny())), "500000", "rope_theta is 10000"
     )
     words = train_words(tiny(), write_rows(tmp_path / "rows.jsonl", token_rows(6)), tmp_path / "run")
+    scaled = "model.hf_config.rope_parameters={rope_type: linear, factor: 2.0}"
+    assert_refused(bridge(*words, "--pretrained-checkpoint", theirs, scaled), "500000")
     succeeds(*words, "--pretrained-checkpoint", theirs, "model.hf_config.rope_theta=50.0")
 
 

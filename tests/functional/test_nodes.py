@@ -122,16 +122,26 @@ def test_nodes_may_differ_in_their_paths_and_in_nothing_that_decides_the_result(
         "the training data": [f"dataset.path={write_rows(tmp_path / 'old.jsonl', token_rows(6, seed=1))}"],
         "the starting weights": [f"model.hf_path={tiny(num_hidden_layers=2, seed=1)}"],
         "model.hf_config.rms_norm_eps": [f"model.hf_path={tiny(num_hidden_layers=2, rms_norm_eps=0.1)}"],
+        "the validation data": [f"dataset.validation_path={tmp_path / 'old.jsonl'}"],
         None: [*copies, f"dataset.path={shutil.copy(data, tmp_path / 'copy.jsonl')}", "checkpoint.save=elsewhere"],
     }
-    words = train_words(model, data, tmp_path / "run")
-    first, second = launch(
-        functools.partial(_train_as_nodes, [(words, words + own) for own in differences.values()]), 2
-    )
+    words = train_words(model, data, tmp_path / "run", "", f"dataset.validation_path={data}")
+    cases = {
+        f"Ranks 0 and 1 differ in {named}" if named else None: (words, words + own)
+        for named, own in differences.items()
+    }
+    cases["gone.jsonl does not exist"] = words, [*words, "dataset.path=gone.jsonl"]
+    for name in "ab":
+        succeeds(*train_words(model, data, tmp_path / name, "", f"rng.seed={ord(name)}", recipe="lora"))
+    words = train_words(model, data, tmp_path / "on", "", f"peft.pretrained_adapter={tmp_path}/a/hf", recipe="lora")
+    cases["the starting adapter"] = words, [*words, f"peft.pretrained_adapter={tmp_path}/b/hf"]
+    copied = words, [*words, f"peft.pretrained_adapter={shutil.copytree(tmp_path / 'a/hf', tmp_path / 'c')}"]
+
+    first, second = launch(functools.partial(_train_as_nodes, [*cases.values(), copied]), 2)
     assert first == second
-    for named, refusal in zip(differences, first, strict=True):
-        assert f"Ranks 0 and 1 differ in {named}" in refusal if named else refusal is None
-    assert (tmp_path / "run/status").read_text() == "finished\n"
+    for named, refusal in zip([*cases, None], first, strict=True):
+        assert named in refusal if named else refusal is None
+    assert (tmp_path / "run/status").read_text() == (tmp_path / "on/status").read_text() == "finished\n"
 
 
 def test_a_node_that_never_joins_is_reported():

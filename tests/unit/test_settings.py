@@ -1,6 +1,7 @@
 """Recipes, overrides and the command line."""
 
 import copy
+import dataclasses
 import pickle
 import subprocess
 import sys
@@ -80,6 +81,8 @@ def test_a_misspelt_field_raises_and_names_the_nearest():
         Config().model.context_paralel_size = 3
     with pytest.raises(AttributeError, match=r"Did you mean checkpoint\.save_interval"):
         Config().train.save_interval = 3
+    with pytest.raises(AttributeError, match="Did you mean train"):
+        Config().trian = None
 
 
 @pytest.mark.parametrize(
@@ -90,6 +93,21 @@ def test_aliases_work_in_python(copied):
     config.dataset.seq_length, config.train.global_batch_size = 128, 7
     assert (config.model.seq_length, config.dataset.global_batch_size) == (128, 7)
     assert config is original or original == Config()
+
+
+def test_an_alias_never_reaches_another_config():
+    first = Config()
+    detached = copy.copy(first.dataset)
+    with pytest.raises(AttributeError):
+        detached.seq_length = 7
+    second = dataclasses.replace(first, model=dataclasses.replace(first.model))
+    for config in (first, second):
+        with pytest.raises(AttributeError, match=r"Use model\.seq_length"):
+            config.dataset.seq_length = 7
+    assert first == second == Config()
+    second.dataset = detached
+    second.dataset.seq_length = 7
+    assert (first.model.seq_length, second.model.seq_length) == (None, 7)
 
 
 def test_recipes(tmp_path, monkeypatch):
