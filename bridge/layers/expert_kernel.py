@@ -40,4 +40,6 @@ def add_expert_gradients(total: torch.Tensor, gradient: torch.Tensor, inputs: to
     """All are contiguous, and `total` is [expert, out, in]."""
     (experts, height, width), tile = total.shape, 128
     grid = (triton.cdiv(width, tile), triton.cdiv(height, tile), experts)
-    _kernel[grid](total, gradient, inputs, ends, height, width, tile, 64, num_warps=8, num_stages=3)
+    _kernel[grid](
+        total, gradient, inputs, ends, height, width, tile, 64, num_warps=8, num_stages=3, enable_fp_fusion=True
+    )

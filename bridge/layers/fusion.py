@@ -16,14 +16,16 @@ def fused[F: Callable[..., Any]](function: F) -> F:
 
     @functools.cache
     def compiled() -> Any:
-        # One function serves dense layers, experts and towers, with gradients and without: more than the default of 8.
-        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-        return torch.compile(function)
+        # That kind of kernel appears only at sizes that no check reaches, and has given wrong gradients for norms.
+        return torch.compile(function, options={"triton.mix_order_reduction": False})
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
         if not is_compiled(args[0]) or len(args[0]) < 2:  # the compiler would specialise on 0 and 1
             return function(*args)
+        # One function serves dense layers, experts and towers, with gradients and without: more than the default of 8.
+        if torch._dynamo.config.recompile_limit < 64:  # in each thread, autograd's included
+            torch._dynamo.config.recompile_limit = 64
         for tensor in filter(torch.is_tensor, args):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return compiled()(*args)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
 # One binary for all counts, so that the one that is checked is the one that runs.
 _kernel = triton.jit(do_not_specialize=["heads", "kept"])
 
@@ -185,4 +186,4 @@ def _launch(kernel: Any, *arguments: Any) -> None:
     # Blocks of 16 KB at most fit the 99 KB of shared memory that the smallest Ampere and Ada chips have.
     row_bytes = triton.next_power_of_2(channels) * arguments[0].element_size()
     size = max(16, min(triton.next_power_of_2(slots), 2**14 // row_bytes))
-    kernel[tiles * triton.cdiv(slots, size), heads](*arguments, heads, slots, channels, size, num_warps=4, num_stages=3)
+    kernel[tiles * triton.cdiv(slots, size), heads](*arguments, heads, slots, channels, size, **_OPTIONS)

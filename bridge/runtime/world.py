@@ -25,7 +25,10 @@ def join(timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES, store: dist.Store | N
     if dist.is_initialized():
         return
     if torch.cuda.is_available():
-        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        local_rank, gpus = (
+            int(os.environ.setdefault("LOCAL_RANK", "0")),
+            torch.cuda.device_count(),
+        )  # torch reads it too
         if local_rank >= gpus:
             raise BridgeError(
                 f"This machine has {gpus} GPU(s), too few for its ranks. Start at most {gpus}, "
