@@ -21,7 +21,7 @@ ALIGNED = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2}
 
 def test_compiled_regions_are_right_and_do_not_multiply(tiny, monkeypatch):
     counter, compile_with = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, options: compile_with(function, backend=counter))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_with(function, backend=counter))
     for module in ("fusion", "loss"):
         monkeypatch.setattr(importlib.import_module(f"bridge.layers.{module}"), "is_compiled", lambda tensor: True)
     graphs = []
