@@ -1,10 +1,9 @@
 """The entry points for training."""
 
-import contextlib
 import functools
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ def pretrain(config: Config, nproc: int | None = None, task: Callable[[Any], Any
     Runs in this process, which may be one rank of many, or else on `nproc` new ranks. `task` makes a `Task` from the
     model's provider. A run that is told to stop early saves, and raises `Preempted`.
     """
-    with _reporting(), starting((config := resolved(config)).checkpoint.save):
+    with failure.reporting_if_uncaught(), starting((config := resolved(config)).checkpoint.save):
         check_config(config, world_size(nproc))
         config.dataset.check()
         check_machine(config.model)
@@ -35,21 +34,12 @@ def pretrain(config: Config, nproc: int | None = None, task: Callable[[Any], Any
 def finetune(config: Config, nproc: int | None = None, task: Callable[[Any], Any] | None = None) -> Path:
     """The same loop as `pretrain`, but never from random weights."""
     if not (config.model.load_weights or config.checkpoint.pretrained_checkpoint):
-        with _reporting():
+        with failure.reporting_if_uncaught():
             raise BridgeError(
                 "A fine-tune needs weights to start from. Set model.load_weights=true or "
                 "checkpoint.pretrained_checkpoint, or use `pretrain` to train from scratch."
             )
     return pretrain(config, nproc, task)
-
-
-@contextlib.contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except BridgeError as error:
-        failure.report_if_uncaught(error)
-        raise
 
 
 def _train(config: Config, task: Callable[[Any], Any] | None, started: float) -> Path:

@@ -43,3 +43,13 @@ def wan(tmp_path_factory):
     from tests.tiny_pipeline import save_tiny_pipeline
 
     return save_tiny_pipeline(tmp_path_factory.mktemp("wan"))
+
+
+@pytest.fixture
+def _forget_families():
+    from bridge.models.families import FAMILIES
+
+    known = dict(FAMILIES)
+    yield
+    FAMILIES.clear()
+    FAMILIES.update(known)

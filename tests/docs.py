@@ -23,7 +23,6 @@ import transformers
 from bridge.cli.main import parse
 from bridge.cli.options import config_from
 from bridge.data.mp4 import write_mp4
-from bridge.models.families import FAMILIES
 from bridge.runtime.launch import launch
 from bridge.training.checks import check_config
 from bridge.training.overrides import KEYS
@@ -84,16 +83,12 @@ def inputs(tmp_path_factory):
 
 
 @pytest.fixture
-def _users_folder(inputs, tmp_path, monkeypatch):
+def _users_folder(inputs, tmp_path, monkeypatch, _forget_families):
     monkeypatch.chdir(folder := shutil.copytree(inputs, tmp_path / "user"))
     (folder / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "argv", ["python"])
     monkeypatch.syspath_prepend(folder)
-    known = dict(FAMILIES)
-    yield
-    FAMILIES.clear()
-    FAMILIES.update(known)
 
 
 def run_script(*words):

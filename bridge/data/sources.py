@@ -83,13 +83,17 @@ class Source:
             ) from error
 
 
+def is_energon_set(path: str) -> bool:
+    return Path(path, ENERGON_FOLDER).expanduser().is_dir()
+
+
 def find_source(path: str, config: DatasetConfig) -> Source:
-    if (meta := Path(path, ENERGON_FOLDER).expanduser()).is_dir():
+    if is_energon_set(path):
         if config.type not in ("auto", "energon"):
             raise BridgeError(f"{path} is an Energon set, but dataset.type is {config.type}. Remove that key.")
         idle = ("subset", "revision", "streaming", "media_folder", "attend_across_documents")
         config.refuse(f"on {path}, which is an Energon set", *idle)
-        if not (description := meta / "dataset.yaml").is_file():
+        if not (description := Path(path, ENERGON_FOLDER, "dataset.yaml").expanduser()).is_file():
             raise BridgeError(f"{path} is no whole Energon set ({description} is missing). Run `energon prepare`.")
         return Source(path, replace(config, type="energon"), [description])
     if config.type == "energon":

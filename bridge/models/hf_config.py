@@ -102,6 +102,10 @@ class HfConfig:
         differing = [key for key in mine if key in theirs and mine[key] != theirs[key]]
         return [(key.partition(".")[0], f"{key} is {theirs[key]} there and {mine[key]} here") for key in differing]
 
+    def text_edits(self, edits: dict[str, Any]) -> dict[str, Any]:
+        """Edits to the language model, nested as this file has it."""
+        return {"text_config": edits} if edits and "text_config" in self.values else edits
+
     def edited(self, edits: Mapping[str, Any]) -> "HfConfig":
         """With `model.hf_config.*` applied."""
         if not edits:

@@ -53,7 +53,8 @@ class Pipeline(Pretrained):
         index = _optional_json(self.folder / _INDEX)
         if index.get("boundary_ratio") or index.get("expand_timesteps"):
             raise BridgeError(f"{self.path} has two transformers or a timestep for each token. Use a Wan2.1 model.")
-        self.origin, self.vsa_sparsity = _optional_json(self.folder / NOTES).get("origin"), noted_sparsity(self.folder)
+        notes = _optional_json(self.folder / NOTES)
+        self.origin, self.vsa_sparsity = notes.get("origin"), notes.get("vsa_sparsity")
         if self.revision or not self.origin or all(_holds(self.folder, part) for part in _PARTS):
             self.origin = self.reference()
 

@@ -87,7 +87,7 @@ def _within_reach(model: Pretrained, config: Config) -> Pretrained:
     """With its attention windows narrowed until the samples pass them, so that a wrong one shows."""
     length = 0 if model.decoder.makes_video else seq_length(config, model)
     edits: dict[str, Any] = {key: max(2, length // 4) for key in _REACHES if (model.config[key] or 0) >= length > 0}
-    return model.edited({"text_config": edits} if edits and "text_config" in model.config.values else edits)
+    return model.edited(model.config.text_edits(edits))
 
 
 def compare(config: Config) -> tuple[float, dict[str, float], dict[str, float]] | None:

@@ -11,11 +11,8 @@ from bridge.training.overrides import get_key
 TP, SP = "model.tensor_model_parallel_size", "model.sequence_parallel"
 PP, VPP = "model.pipeline_model_parallel_size", "model.virtual_pipeline_model_parallel_size"
 END_STAGES = ("model.num_layers_in_first_pipeline_stage", "model.num_layers_in_last_pipeline_stage")
-CP, CP_COMM, CP_LEVELS = (
-    "model.context_parallel_size",
-    "model.cp_comm_type",
-    "model.hierarchical_context_parallel_sizes",
-)
+CP, CP_COMM = "model.context_parallel_size", "model.cp_comm_type"
+CP_LEVELS = "model.hierarchical_context_parallel_sizes"
 EP, ETP = "model.expert_model_parallel_size", "model.expert_tensor_parallel_size"
 SHARDING, INSTANCES = "ddp.data_parallel_sharding_strategy", "ddp.num_distributed_optimizer_instances"
 DISTRIBUTED, MICRO_BATCH = "ddp.use_distributed_optimizer", "train.micro_batch_size"

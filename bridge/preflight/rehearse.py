@@ -147,14 +147,17 @@ class _Stage:
 
 def _train(job: Config, samples: Sequence[Any], task: Any, folder: Path, precision: str) -> None:
     """A run, and its last step again from the checkpoint before. In fp32, and in the job's own precision."""
-    from bridge.training.setup import train
-
     warnings.simplefilter("ignore")
     for name in dict.fromkeys(["fp32", precision]):
         for run, load in ((name, None), (f"{name} resumed", str(folder / name / iteration_name(STEPS - 1)))):
             config = dataclasses.replace(copy.deepcopy(job), mixed_precision=name)
             config.checkpoint.save, config.checkpoint.load = str(folder / run), load
-            corpus = Corpus(
-                BlendedFeed([samples], [1], None), len(samples), samples[:5] if run == "fp32" else [], "rehearsal"
-            )
-            train(config, describe_model(config), task, time.time(), corpus)
+            train_on(config, samples, samples[:5] if run == "fp32" else [], task)
+
+
+def train_on(config: Config, samples: Sequence[Any], validation: Sequence[Any], task: Any = None) -> None:
+    """Collective. On these samples in their order, in place of the config's data."""
+    from bridge.training.setup import train
+
+    corpus = Corpus(BlendedFeed([samples], [1], None), len(samples), validation, "rehearsal")
+    train(config, describe_model(config), task, time.time(), corpus)

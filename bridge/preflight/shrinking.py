@@ -71,7 +71,8 @@ def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
     """The heads and the pattern of the layers stay, as layouts turn on them."""
     decoder, hf = source.decoder, source.config
     stages, layers = layout.stage_sizes(model, decoder.layers), decoder.layers
-    patterns = {key: kinds for key, kinds in hf.parsed_text.to_dict().items() if key.endswith(_PER_LAYER) and kinds}
+    parsed = hf.parsed_text.to_dict()
+    patterns = {key: kinds for key, kinds in parsed.items() if key.endswith(_PER_LAYER) and kinds}
     if not (model.num_layers_in_first_pipeline_stage or model.num_layers_in_last_pipeline_stage):
         kinds = list(zip(map(decoder.has_experts, range(layers)), *patterns.values(), strict=False))
         last_new_kind = max(map(kinds.index, set(kinds)))
@@ -86,14 +87,14 @@ def _text_sizes(source: Pretrained, model: ModelConfig) -> dict[str, Any]:
     sizes["vocab_size"] = 256 + hf["vocab_size"] % model.tensor_model_parallel_size  # so it is padded alike
     sizes |= dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"], unit)
     sizes |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "sliding_window", "attention_chunk_size"], 16)
-    sizes |= {"floor_scale": 8}
+    sizes["floor_scale"] = 8
     sizes |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], _HEAD)
     if experts := decoder.experts:
         groups = min(2, hf["n_group"] or 1)
         count = min(experts.count, math.lcm(8, model.expert_model_parallel_size))
         sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], count)
         sizes |= {"num_experts_per_tok": min(2, hf["num_experts_per_tok"]), "n_group": groups, "topk_group": 1}
-    known = hf.parsed_text.to_dict() | hf.text
+    known = parsed | hf.text
     values = {key: size for key, size in sizes.items() if known.get(key)} | _token_ids(known)
     values |= {key: pattern[:layers] for key, pattern in patterns.items()}
     sections = [sizes["head_dim"] // share for share in (4, 8, 8)]
@@ -122,8 +123,7 @@ def write_small_model(source: Pretrained, model: ModelConfig, folder: Path, seed
     """With random norms and biases too: on the usual starting weights, many faults leave the loss as it is."""
     edits = _text_sizes(source, model)
     hidden = edits.get("hidden_size", 0)
-    if "text_config" in source.config.values:
-        edits = {"text_config": edits}
+    edits = source.config.text_edits(edits)
     if source.decoder.vision:
         edits |= _token_ids(source.config.parsed.to_dict())
         edits["vision_config"] = _tower_sizes(source, hidden)

@@ -1,10 +1,12 @@
 """Showing a job's failure once, however many ranks have it. Importing this loads no torch."""
 
+import contextlib
 import os
 import re
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from bridge.errors import BridgeError
@@ -41,15 +43,19 @@ def report(error: BaseException) -> None:
         store.set(f"{node}/reported", "")
 
 
-def report_if_uncaught(error: BridgeError) -> None:
-    """If this error ends the user's script, it is shown as the command would show it."""
-    usual = sys.excepthook
-    message = str(error)  # the error itself would keep the run's frames, and so its model, alive
+@contextlib.contextmanager
+def reporting_if_uncaught() -> Iterator[None]:
+    """If a refusal from within ends the user's script, it is shown as the command would show it."""
+    try:
+        yield
+    except BridgeError as error:
+        usual, message = sys.excepthook, str(error)  # the error itself would keep the run's model alive
 
-    def hook(kind: Any, uncaught: BaseException, trace: Any) -> None:
-        if isinstance(uncaught, BridgeError) and str(uncaught) == message:
-            report(uncaught)
-        else:
-            usual(kind, uncaught, trace)
+        def hook(kind: Any, uncaught: BaseException, trace: Any) -> None:
+            if isinstance(uncaught, BridgeError) and str(uncaught) == message:
+                report(uncaught)
+            else:
+                usual(kind, uncaught, trace)
 
-    sys.excepthook = hook
+        sys.excepthook = hook
+        raise

@@ -25,11 +25,8 @@ def join(timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES, store: dist.Store | N
     if dist.is_initialized():
         return
     if torch.cuda.is_available():
-        local_rank, gpus = (
-            int(os.environ.setdefault("LOCAL_RANK", "0")),
-            torch.cuda.device_count(),
-        )  # torch reads it too
-        if local_rank >= gpus:
+        local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))  # torch reads it too
+        if local_rank >= (gpus := torch.cuda.device_count()):
             raise BridgeError(
                 f"This machine has {gpus} GPU(s), too few for its ranks. Start at most {gpus}, "
                 'or set CUDA_VISIBLE_DEVICES="" to run them on CPU.'

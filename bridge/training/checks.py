@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from bridge.data.sources import ENERGON_FOLDER
+from bridge.data.sources import is_energon_set
 from bridge.errors import BridgeError, require_at_least, require_choice
 from bridge.models import layout, transformer_engine_checks
 from bridge.models.hub import is_hub_id
@@ -181,7 +181,7 @@ def check_offline(config: Config, nproc: int | None = None) -> None:
     """All that can be checked with no download: the settings, and a local model against the layout."""
     check_without_data(config := resolved(config), nproc)
     dataset, paths = config.dataset, config.dataset.weighted_paths()[0]
-    if paths and not any(Path(path, ENERGON_FOLDER).expanduser().exists() for path in paths):  # which brings its own
+    if paths and not any(map(is_energon_set, paths)):  # which brings its own
         is_named = dataset.validation_path or dataset.validation_split or dataset.validation_fraction
         check_validation(config, bool(is_named), config.train.train_iters or 0)
     if (path := config.model.hf_path or config.checkpoint.pretrained_checkpoint) and not is_hub_id(path):

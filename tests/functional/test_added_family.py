@@ -5,27 +5,19 @@ import transformers
 
 from bridge import Decoder, Family, register_family
 from bridge.models.config import ModelConfig
-from bridge.models.families import FAMILIES
 from bridge.models.llama import describe_mistral
 from bridge.models.pretrained import Pretrained
 from bridge.models.provider import Provider
 from bridge.preflight.shrinking import write_small_model
 from tests.support import assert_refused, bridge, column, succeeds, token_rows, train_words, write_rows
 
+pytestmark = pytest.mark.usefixtures("_forget_families")
 SMOLLM3 = ("SmolLM3ForCausalLM", "smollm3")
 
 
 class SmolLM3Provider(Provider):
     def attention_kind(self, layer, rotary):
         return super().attention_kind(layer, rotary if self.source.config["no_rope_layers"][layer] else None)
-
-
-@pytest.fixture(autouse=True)
-def _forget_families():
-    known = dict(FAMILIES)
-    yield
-    FAMILIES.clear()
-    FAMILIES.update(known)
 
 
 @pytest.fixture

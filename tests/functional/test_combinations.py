@@ -9,7 +9,6 @@ import itertools
 import logging
 import os
 import random
-import time
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -18,19 +17,17 @@ import pytest
 import transformers
 
 from bridge import BridgeError, Config
-from bridge.data.order import BlendedFeed
-from bridge.data.sample import Corpus
 from bridge.models.config import ModelConfig
 from bridge.models.families import FAMILIES
 from bridge.models.hf_config import HfConfig
 from bridge.models.pretrained import Pretrained
 from bridge.preflight.agreement import STEPS, agrees, compare_runs, drift
+from bridge.preflight.rehearse import train_on
 from bridge.preflight.shrinking import small_samples, write_small_model
 from bridge.preflight.verify import TOLERANCES
 from bridge.runtime.launch import launch
 from bridge.training.checks import check_config, check_fit, check_offline
 from bridge.training.config import FP8
-from bridge.training.setup import train
 from bridge.weights.megatron_files import iteration_name
 from tests.support import MODEL_TYPES, assert_identical, configured, parse_layout, succeeds, tensors
 
@@ -167,13 +164,7 @@ def lottery(open_model):
 
 def train_each(configs, samples):
     for config in configs:
-        train(
-            config,
-            Pretrained.open(config.model.hf_path),
-            None,
-            time.time(),
-            Corpus(BlendedFeed([samples], [1], None), len(samples), samples[:5], "probes"),
-        )
+        train_on(config, samples, samples[:5])
 
 
 @pytest.mark.parametrize(

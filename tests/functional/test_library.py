@@ -12,7 +12,6 @@ import transformers
 from megatron.core import parallel_state
 
 from bridge import AutoBridge, BridgeError
-from bridge.models.families import FAMILIES
 from bridge.runtime.launch import launch
 from bridge.runtime.world import gather
 from bridge.weights import live
@@ -160,14 +159,10 @@ def test_streaming_example(tiny):
     launch(functools.partial(_run_example, "stream_weights.py", tiny()), 2)
 
 
+@pytest.mark.usefixtures("_forget_families")
 def test_new_family_example(tiny, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [])
-    known = dict(FAMILIES)
-    try:
-        _run_example("add_a_family.py", tiny("phi3"))
-    finally:
-        FAMILIES.clear()
-        FAMILIES.update(known)
+    _run_example("add_a_family.py", tiny("phi3"))
     assert "MATCH: every" in capsys.readouterr().out
 
 

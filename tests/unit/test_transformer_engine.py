@@ -77,9 +77,11 @@ def test_fp8_needs_a_gpu_that_has_it_before_anything_is_built(tiny, installed, m
     installed("transformer_engine")
     provider = AutoBridge.from_hf_pretrained(tiny(hidden_size=48, intermediate_size=64)).to_megatron_provider()
     provider.initialize_model_parallel()
-    provider.transformer_impl, provider.uses_fp8 = layers, True
+    provider.transformer_impl = layers
     for name, value in {"is_available": True, "get_device_capability": (8, 0), "get_device_name": "A100"}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    provider.initialize_model_parallel()
+    provider.uses_fp8 = True
     with pytest.raises(BridgeError, match="A100 has no FP8"):
         provider.provide_distributed_model()
 
